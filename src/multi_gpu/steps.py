@@ -2,63 +2,87 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from multi_gpu.compat import calls, graphs, keras, models, output_losses
+from multi_gpu.compat import calls, graphs, keras, models
+from multi_gpu.compat.signatures import PlainSignatures, Signature
 from multi_gpu.forward import plain_calls
 from multi_gpu.partition.program import read_program
+from multi_gpu.partition.stated_shapes import lacks_shapes, stated_shapes
 from multi_gpu.sharding import Sharding
-from multi_gpu.tracing import (
-    Tracer,
-    as_tensors,
-    batch_rows,
-    warn_unsplit,
-    with_static_sparse_shapes,
-)
+from multi_gpu.tracing import Tracer, as_tensors, batch_rows, warn_unsplit
 
 
 class Step:
-    """One of `train_step`, `test_step` and `predict_step`, for batches of any shape."""
+    """One graph of `train_step`, `test_step` or `predict_step`, divided for each batch shape.
 
-    def __init__(self, model: keras.Model, kind: str, sharding: Sharding, xla: bool) -> None:
+    It is traced with the signature `spec`, or else with each batch's own shapes.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        kind: str,
+        sharding: Sharding,
+        xla: bool,
+        spec: Any = None,
+        shapes: Iterator[int] | None = None,
+    ) -> None:
         self._model = model
         self._kind = kind
-        self._tracer = Tracer(f"{kind}_step", sharding, xla, all_reduce=True)
+        self._spec = spec
+        self._tracer = Tracer(f"{kind}_step", sharding, xla, all_reduce=True, shapes=shapes)
         self._whole = tf.function(self._plain_step, autograph=calls.STEPS_USE_AUTOGRAPH)
         self.function = tf.function(self._sharded_step, autograph=False)
 
-    def __call__(self, batch: Any, weigh_by_rows: bool = True) -> Any:
+    def __call__(self, batch: Any) -> Any:
         if self._model.run_eagerly:
             warn_unsplit(
                 self._tracer.sharding,
                 "With run_eagerly=True there is no graph to divide, so one device does the work.",
             )
             with plain_calls():
-                return self._plain_step(batch, weigh_by_rows)
-        return self.function(batch, weigh_by_rows)
+                return self._plain_step(batch)
+        return self.function(batch)
 
-    def _plain_step(self, batch: Any, weigh_by_rows: bool) -> Any:
-        step = getattr(self._model, f"{self._kind}_step")
-        with contextlib.nullcontext() if weigh_by_rows else output_losses.unweighted(self._model):
-            outputs = step(with_static_sparse_shapes(batch))
+    def _plain_step(self, batch: Any) -> Any:
+        outputs = getattr(self._model, f"{self._kind}_step")(batch)
         calls.count_step(self._model, self._kind)
         return outputs
 
-    def _sharded_step(self, batch: Any, weigh_by_rows: bool = True) -> Any:
-        make = functools.partial(self._whole.get_concrete_function, batch, weigh_by_rows)
+    def _sharded_step(self, batch: Any) -> Any:
+        spec = batch if self._spec is None else self._spec
         with plain_calls():
-            source = self._tracer.trace(make)
-        program = read_program(source.graph)
-        leaves = tf.nest.flatten(batch, expand_composites=True)
+            source = self._tracer.trace(functools.partial(self._whole.get_concrete_function, spec))
+        leaves = tf.nest.flatten(_with_static_sparse_shapes(batch), expand_composites=True)
         arguments = [leaf for leaf in leaves if tf.is_tensor(leaf)]
+        read = functools.partial(read_program, arguments=arguments)
+        program = read(source.graph)
+        if self._spec is not None and lacks_shapes(program) and (witness := self._witness(batch)):
+            program = read(source.graph, stated=stated_shapes(program, read(witness.graph)))
         emitter = self._tracer.start(source, program, arguments, batch_rows(batch) or 1)
         emitter.run(program.nodes)
         outputs = [emitter.whole(value) for value in program.outputs]
         self._tracer.finish(emitter)
         return graphs.pack_outputs(source, outputs)
+
+    def _witness(self, batch: Any) -> Any:
+        """The step traced with the batch's own shapes, if that shows more than the signature."""
+        pairs = zip(tf.nest.flatten(batch), tf.nest.flatten(self._spec), strict=True)
+        if all(leaf.shape == spec.shape for leaf, spec in pairs if tf.is_tensor(leaf)):
+            return None
+        function = tf.function(
+            lambda given: self._plain_step(_with_static_sparse_shapes(given)),
+            autograph=calls.STEPS_USE_AUTOGRAPH,
+        )
+        # Plain Keras never makes this trace, so its failure is no fault of the model's.
+        with plain_calls(), contextlib.suppress(Exception):
+            return function.get_concrete_function(batch)
+        return None
 
 
 class StepFunction:
@@ -67,30 +91,56 @@ class StepFunction:
     def __init__(
         self, model: keras.Model, kind: str, sharding: Sharding, on_batch: Callable[[Any], None]
     ) -> None:
-        self.step = Step(model, kind, sharding, calls.wants_xla(model))
+        self._new_step = functools.partial(
+            Step, model, kind, sharding, calls.wants_xla(model), shapes=itertools.count(1)
+        )
+        self.steps: dict[Signature | None, Step] = {}
         # Keras replaces its own function whenever it goes stale, as after `compile`.
         self.replaces = getattr(model, f"{kind}_function")
         self._model = model
         self._kind = kind
         self._cluster = sharding.cluster
         self._on_batch = on_batch
-        self._plain_traces = output_losses.PlainTraces(model)
+        self._signatures = PlainSignatures(model, kind)
+
+    def step(self, signature: Signature | None = None) -> Step:
+        if signature not in self.steps:
+            self.steps[signature] = self._new_step(signature and signature.spec)
+        return self.steps[signature]
 
     def __call__(self, source: Any) -> Any:
         results = []
-        for batch in map(as_tensors, calls.batches_of_call(self._model, source)):
+        for batch, signature in self._signed_batches(source):
             with self._cluster.guard() if self._cluster else contextlib.nullcontext():
                 if self._cluster:
                     batch = self._cluster.same_batch(batch)
                 if batch is not None:
                     self._on_batch(batch)
-                    known = self._kind == "predict" or self._plain_traces.know_rows(source, batch)
-                    results.append(self.step(batch, weigh_by_rows=known))
+                    results.append(self.step(signature)(batch))
         if not results:
             raise StopIteration
         if self._kind != "predict" or len(results) == 1:
             return results[-1]
         return tf.nest.map_structure(_join_predictions, *results)
+
+    def _signed_batches(self, source: Any) -> Iterator[tuple[Any, Signature | None]]:
+        if isinstance(source, list):  # Keras 3's predict hands one graph a list of batches
+            batches = as_tensors(source)
+            yield from zip(batches, self._signatures.of(source, batches), strict=True)
+            return
+        for batch in map(as_tensors, calls.batches_of_call(self._model, source)):
+            yield batch, None if batch is None else self._signatures.of(source, [batch])[0]
+
+
+def _with_static_sparse_shapes(batch: Any) -> Any:
+    """A traced sparse tensor knows its shape, but holds only a placeholder for it."""
+
+    def restate(leaf: Any) -> Any:
+        if isinstance(leaf, tf.SparseTensor) and leaf.shape.is_fully_defined():
+            return tf.SparseTensor(leaf.indices, leaf.values, leaf.shape)
+        return leaf
+
+    return tf.nest.map_structure(restate, batch)
 
 
 def _join_predictions(*parts: Any) -> Any:

@@ -1,15 +1,15 @@
 """What every traced function of the wrapper shares: from a whole-batch trace to an emitter."""
 
 import hashlib
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.compat.calls import traces_by_batch
 from multi_gpu.compat.models import move_variable
 from multi_gpu.errors import RetraceWarning, UnsplitWarning
 from multi_gpu.partition.emit import Emitter
@@ -29,17 +29,6 @@ def as_tensors(data: Any) -> Any:
     )
 
 
-def with_static_sparse_shapes(data: Any) -> Any:
-    """A traced sparse tensor knows its shape, but the ops that use it see only a placeholder."""
-
-    def restate(leaf: Any) -> Any:
-        if isinstance(leaf, tf.SparseTensor) and leaf.shape.is_fully_defined():
-            return tf.SparseTensor(leaf.indices, leaf.values, leaf.shape)
-        return leaf
-
-    return tf.nest.map_structure(restate, data)
-
-
 def batch_rows(data: Any) -> int | None:
     """The leading size of the first tensor, which is what Keras takes for the batch size."""
     for leaf in tf.nest.flatten(data):
@@ -56,13 +45,22 @@ def warn_unsplit(sharding: Sharding, what: str) -> None:
 class Tracer:
     """Traces one function of a model for each batch shape, and plans it for the devices."""
 
-    def __init__(self, name: str, sharding: Sharding, xla: bool, all_reduce: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        sharding: Sharding,
+        xla: bool,
+        all_reduce: bool,
+        shapes: Iterator[int] | None = None,
+    ) -> None:
+        """`shapes` counts the batch shapes of all the graphs that serve one function."""
         self.name = name
         self.sharding = sharding
         self.xla = xla
         self._all_reduce = all_reduce
         self._streams = Streams()
         self._traces = 0
+        self._shapes = shapes or itertools.count(1)
 
     def trace(self, make: Callable[[], Any]) -> Any:
         """The concrete whole-batch function from `make`, with its variables where they belong."""
@@ -109,9 +107,7 @@ class Tracer:
 
     def _count_trace(self, program: Program) -> None:
         self._traces += 1
-        if self._traces == 2 and traces_by_batch():
-            self._streams = Streams()  # raw draws start again in plain Keras's second graph
-        elif self._traces > 1 and (draws := restarting_draws(program)):
+        if self._traces > 1 and (draws := restarting_draws(program)):
             warnings.warn(
                 f"For this new batch shape, {draws[0].name} starts a random stream of its own, so "
                 "it draws other numbers than in plain Keras. Keep all batches to one shape, or "
@@ -119,7 +115,7 @@ class Tracer:
                 RetraceWarning,
                 stacklevel=2,
             )
-        if self._traces == _MANY_SHAPES:
+        if next(self._shapes) == _MANY_SHAPES:
             warnings.warn(
                 f"{self.name} has now been traced for {_MANY_SHAPES} different batch shapes. Each "
                 "new shape takes a trace: pad the batches to a few sizes.",

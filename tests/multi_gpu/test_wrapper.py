@@ -47,9 +47,12 @@ def test_nothing_is_traced_after_the_first_epoch(all_devices):
     parallel = to_multi_gpu(linear(), all_devices)
     counts = []
 
+    def traces(function):
+        return sum(s.function.experimental_get_tracing_count() for s in function.steps.values())
+
     def count(epoch, logs):
         functions = (parallel.train_function, parallel.test_function)
-        counts.append([f.step.function.experimental_get_tracing_count() for f in functions])
+        counts.append(list(map(traces, functions)))
 
     counter = keras.callbacks.LambdaCallback(on_epoch_end=count)
     parallel.fit(X, Y, 8, epochs=3, validation_data=(X, Y), callbacks=[counter], verbose=0)

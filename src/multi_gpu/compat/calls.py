@@ -56,11 +56,6 @@ def is_managed_call() -> bool:
     return bool(in_stateless_scope())
 
 
-def traces_by_batch() -> bool:
-    """Whether plain `fit` traces for its first batch, and has a second graph for short ones."""
-    return KERAS_3 and tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 12)
-
-
 def inherited_training_flag() -> bool | None:
     """The `training` value that an enclosing layer's call hands down."""
     if not KERAS_3:
@@ -105,9 +100,6 @@ def steps_per_execution(model: keras.Model) -> int:
 
 def batches_of_call(model: keras.Model, source: Any) -> Iterator[Any]:
     """The batches for one call of a step function; None marks the end of the data."""
-    if isinstance(source, list):  # Keras 3's predict hands over the batches themselves
-        yield from source
-        return
     for _ in range(steps_per_execution(model)):
         try:
             batch = next(source)

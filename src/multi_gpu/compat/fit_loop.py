@@ -10,8 +10,7 @@ from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.framework.auto_control_deps import LEGACY_RANDOM_OPS
 
 from multi_gpu.compat.models import KERAS_3, all_layers, keras
-
-_MOST_SHAPES = 8  # by then Keras has relaxed every axis that varies
+from multi_gpu.compat.signatures import SkippedShapes
 
 
 def running_fit() -> "RunningFit":
@@ -84,7 +83,7 @@ class _Keras3Fit(RunningFit):
         self.example = source._distributed_dataset.element_spec
         is_recent = hasattr(source, "_enumerate_iterator")
         self._steps_method = "_enumerate_iterator" if is_recent else "enumerate_epoch"
-        self._first_of_each_shape: dict[str, Any] = {}
+        self._skipped = SkippedShapes()
 
     def skip_epochs(self, epoch: int, replay: bool) -> None:
         for _ in range(self.first_epoch, epoch) if replay else ():
@@ -94,17 +93,10 @@ class _Keras3Fit(RunningFit):
     def _discard(self, step: Any) -> None:
         for _ in range(self.steps_per_execution):
             self.example = next(step[-1])
-            if len(self._first_of_each_shape) < _MOST_SHAPES:
-                shapes = [getattr(leaf, "shape", None) for leaf in tf.nest.flatten(self.example)]
-                self._first_of_each_shape.setdefault(str(shapes), self.example)
+            self._skipped.note(self.example)
 
     def warm_up(self) -> None:
-        # Recent Keras builds one graph for the first batch shape that it meets and a more general
-        # one for the others. The two round differently, so the shapes must come in the old order.
-        train = self._model.train_function
-        if inspect.isfunction(train) and self.steps_per_execution == 1:
-            for batch in self._first_of_each_shape.values():
-                train(iter(tf.data.Dataset.from_tensors(batch)))
+        self._skipped.train_on_each(self._model)
 
 
 class _ReadOnce(int):

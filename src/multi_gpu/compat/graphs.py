@@ -56,7 +56,10 @@ def function_graph(op: tf.Operation, attr: str, shapes: Sequence[tf.TensorShape]
     """The graph of a function that `op` calls, with shapes inferred from those of its inputs."""
     definition = _function(op.graph, op.get_attr(attr).name).cached_definition
     with op.graph.as_default():
-        return function_def_to_graph.function_def_to_graph(definition, input_shapes=list(shapes))
+        try:
+            return function_def_to_graph.function_def_to_graph(definition, input_shapes=shapes)
+        except ValueError:  # a branch that these shapes never take
+            return function_def_to_graph.function_def_to_graph(definition)
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> list[tf.Tensor]:
@@ -101,7 +104,7 @@ def evaluate(op: tf.Operation, operands: Sequence[Any]) -> list[Any] | None:
             )
         except tf.errors.OpError:  # perhaps in a branch that is never taken
             return None
-        return [np.asarray(output) for output in outputs]
+        return [np.asarray(output.numpy()) for output in outputs]
 
 
 def eager_variable(initial: Any, device: str | None = None) -> tf.Variable:

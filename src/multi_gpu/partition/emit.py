@@ -173,6 +173,11 @@ class Emitter(BlockEmitter):
                 outputs = self._streams.draw(node, inputs)
             else:
                 outputs = _copy_node(node, inputs, node.name)
+            if node.is_checked:
+                outputs = [
+                    tensor if value.is_opaque else tf.ensure_shape(tensor, value.shape, "stated")
+                    for tensor, value in zip(outputs, node.outputs, strict=True)
+                ]
         if any(inner.type == "Assert" for inner in node.walk()):
             self._checks = graph.get_operations()[-1:]
         if sharding.cluster is not None and _depends_on_the_process(node):
@@ -219,7 +224,7 @@ def _is_constant(value: Value) -> bool:
 
 def _constant(value: Value) -> tf.Tensor:
     if value.node is None:
-        return tf.constant(value.folded)
+        return tf.constant(value.folded, value.dtype)
     return graphs.copy_op(value.node.op, [], "constant")[0]
 
 

@@ -8,29 +8,44 @@ import tensorflow as tf
 
 from multi_gpu.compat import graphs
 from multi_gpu.partition.expansions import expansion_of
-from multi_gpu.partition.inference import fold_shapes, infer
+from multi_gpu.partition.folding import fold_node, fold_query, folded, truth
+from multi_gpu.partition.inference import infer
+from multi_gpu.partition.stated_shapes import StatedShapes
 from multi_gpu.partition.values import BRANCHES, LOOPS, Node, Program, Value
 
+_BRANCH_ATTRS = ("then_branch", "else_branch")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
-def read_program(graph: tf.Graph, parameters: Sequence[tf.Tensor] | None = None) -> Program:
+def read_program(
+    graph: tf.Graph,
+    parameters: Sequence[tf.Tensor] | None = None,
+    arguments: Sequence[tf.Tensor] = (),
+    stated: StatedShapes | None = None,
+) -> Program:
     """The program of a traced function, whose inputs are `parameters` or the graph's own.
 
+    The first inputs take on what is known of `arguments`, which may be more than the trace knew.
     Control edges are dropped: nodes stay in program order, from which `tf.function` orders the
     stateful ones again.
     """
-    reader = _Reader()
+    reader = _Reader(stated=stated)
     inputs = [Value(tensor, tensor.shape) for tensor in parameters or graph.inputs]
-    outputs = reader.read(graph, inputs, "", parameters)
+    known = list(inputs)
+    for index, tensor in enumerate(arguments):
+        inputs[index].narrow(tensor.shape)
+        if tensor.op.type == "Const":
+            known[index] = folded(tensor, tf.get_static_value(tensor))
+    outputs = reader.read(graph, known, "", parameters)
     return Program(inputs, reader.nodes, outputs, reader.custom_gradients)
 
 
 class _Reader:
-    def __init__(self, outer: _Reader | None = None) -> None:
+    def __init__(self, outer: _Reader | None = None, stated: StatedShapes | None = None) -> None:
         self.nodes: list[Node] = []
         self.custom_gradients: list[str] = outer.custom_gradients if outer else []
         self._outer = outer
+        self._stated = stated or {}
         self._made_here: set[Value] = set()
         self._scratch: tf.Graph = outer._scratch if outer else tf.Graph()
 
@@ -51,7 +66,7 @@ class _Reader:
             for tensor, value in zip(op.outputs, results, strict=False):
                 # What a branch knows of an outer value's shape may hold only in that branch.
                 if not value.is_static and (self._outer is None or value in self._made_here):
-                    value.shape = value.shape.merge_with(tensor.shape)
+                    value.narrow(tensor.shape)
                 values[tensor.name] = value
         return [values[tensor.name] for tensor in graph.outputs]
 
@@ -61,11 +76,14 @@ class _Reader:
             if graphs.has_custom_gradient(op):
                 self.custom_gradients.append(name)
             return inputs
-        if (folded := fold_shapes(op, inputs)) is not None:
-            return folded
+        if (answers := fold_query(op, inputs)) is not None:
+            return answers
         shapes = [value.shape for value in inputs]
         if kind in _CALLS and not graphs.function_flags(op, "f") & {"_XlaMustCompile", "_noinline"}:
             return self.read(graphs.function_graph(op, "f", shapes), inputs, f"{name}/")
+        if kind in BRANCHES and (taken := truth(inputs[0])) is not None:
+            branch = graphs.function_graph(op, _BRANCH_ATTRS[not taken], shapes[1:])
+            return self.read(branch, inputs[1:], f"{name}/")
         if (expansion := expansion_of(op, shapes)) is not None:
             return self.read(expansion, inputs, f"{name}/")
         if kind == "ReadVariableOp" and self._outer and inputs[0] not in self._made_here:
@@ -79,55 +97,76 @@ class _Reader:
         elif kind in BRANCHES:
             self._read_branches(node)
         else:
-            infer(node, self._scratch, in_block=self._outer is not None)
+            infer(node, self._scratch)
+            if kind in _CALLS:
+                self._learn_from_callee(node)
+            if (stand_ins := fold_node(node)) is not None:
+                return stand_ins
+            for value, shape in zip(node.outputs, self._stated.get(name, ()), strict=False):
+                if not value.is_static and shape.is_fully_defined():
+                    value.narrow(shape)
+                    node.is_checked = True
         self.nodes.append(node)
         self._made_here.update(node.outputs)
         return results
 
+    def _learn_from_callee(self, node: Node) -> None:
+        """A call that stays a call, such as one under XLA, does not show its results' shapes."""
+        if not all(value.is_static for value in node.outputs):
+            callee = graphs.function_graph(node.op, "f", [value.shape for value in node.inputs])
+            results = self._read_block(callee, node.inputs, [], node.name).outputs
+            for output, result in zip(node.outputs, results, strict=True):
+                output.narrow(result.shape)
+
     def _read_branches(self, node: Node) -> None:
         operands = node.inputs[1:]
-        for attr in ("then_branch", "else_branch"):
+        for attr in _BRANCH_ATTRS:
             branch = graphs.function_graph(node.op, attr, [value.shape for value in operands])
             node.blocks.append(self._read_block(branch, operands, [], node.name))
         first, second = (block.outputs for block in node.blocks)
         for output, one, other in zip(node.outputs, first, second, strict=True):
             output.item = one.item or other.item
+            output.contents = one.contents.either(other.contents)
             if one.is_static and one.shape == other.shape:
                 output.shape = one.shape
 
     def _read_loop(self, node: Node) -> list[Value]:
-        shapes = [value.shape for value in node.outputs]
-        condition, body = (
-            graphs.function_graph(node.op, attr, shapes) for attr in ("cond", "body")
-        )
-        node.carried = [
-            index
-            for index, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=True))
-            if _behind_identities(after) is not before
-        ]
-        for graph in (condition, body):
-            parameters = {
-                i: Value(
-                    graph.inputs[i],
-                    shapes[i],
-                    item=node.inputs[i].item,
-                    length=node.inputs[i].length,
-                )
-                for i in node.carried
-            }
-            arguments = [parameters.get(i, value) for i, value in enumerate(node.inputs)]
-            node.blocks.append(
-                self._read_block(graph, arguments, list(parameters.values()), node.name)
-            )
-        node.blocks[1].outputs = [node.blocks[1].outputs[index] for index in node.carried]
-        for index, result in zip(node.carried, node.blocks[1].outputs, strict=True):
+        """Suppose that each turn leaves the state as the first found it, until that holds."""
+        for state, start in zip(node.outputs, node.inputs, strict=True):
+            state.narrow(start.shape)
+            state.item, state.contents = start.item, start.contents
+        shapes: list[tf.TensorShape] = []
+        while True:
+            before = [(state.shape, state.contents) for state in node.outputs]
+            if shapes != (shapes := [state.shape for state in node.outputs]):
+                graph = graphs.function_graph(node.op, "body", shapes)
+            node.carried = _changed_inputs(graph)
+            body = self._read_turn(node, graph)
+            body.outputs = [body.outputs[index] for index in node.carried]
+            for index, result in zip(node.carried, body.outputs, strict=True):
+                state = node.outputs[index]
+                state.shape = state.shape.most_specific_compatible_shape(result.shape)
+                state.narrow(state.source.shape)
+                state.contents = state.contents.either(result.contents)
+            if before == [(state.shape, state.contents) for state in node.outputs]:
+                break
+        node.blocks = [self._read_turn(node, graphs.function_graph(node.op, "cond", shapes)), body]
+        for index, result in zip(node.carried, body.outputs, strict=True):
             node.outputs[index].item = result.item
-            if result.length == node.inputs[index].length:
-                node.outputs[index].length = result.length
         return [
             output if index in node.carried else node.inputs[index]
             for index, output in enumerate(node.outputs)
         ]
+
+    def _read_turn(self, loop: Node, graph: tf.Graph) -> Program:
+        """A loop's condition or body, on the state that the loop's outputs describe."""
+        parameters = {
+            i: Value(graph.inputs[i], state.shape, item=state.item, contents=state.contents)
+            for i, state in enumerate(loop.outputs)
+            if i in loop.carried
+        }
+        arguments = [parameters.get(i, value) for i, value in enumerate(loop.inputs)]
+        return self._read_block(graph, arguments, list(parameters.values()), loop.name)
 
     def _read_block(
         self, graph: tf.Graph, arguments: list[Value], parameters: list[Value], name: str
@@ -135,6 +174,11 @@ class _Reader:
         reader = _Reader(outer=self)
         reader._made_here.update(parameters)
         return Program(parameters, reader.nodes, reader.read(graph, arguments, f"{name}/"))
+
+
+def _changed_inputs(body: tf.Graph) -> list[int]:
+    pairs = enumerate(zip(body.inputs, body.outputs, strict=True))
+    return [index for index, (before, after) in pairs if _behind_identities(after) is not before]
 
 
 def _behind_identities(tensor: tf.Tensor) -> tf.Tensor:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,26 @@ LOOPS = ("While", "StatelessWhile")
 BRANCHES = ("If", "StatelessIf")
 _SAMPLERS = ("Multinomial", "TruncatedNormal", "TruncatedNormalV2", "Shuffle")
 _INDEX_TYPES = (tf.int32, tf.int64, tf.bool)
+_SMALL_SIZE = 64
+
+
+class Contents(NamedTuple):
+    """What is known of a tensor list."""
+
+    length: int | None = None
+    # The shapes of the elements that have been put in. None stands for any shape.
+    shapes: frozenset[tuple[int, ...] | None] = frozenset([None])
+
+    def adding(self, dims: tuple[int, ...] | None) -> Contents:
+        return Contents(self.length, self.shapes | {dims})
+
+    def either(self, other: Contents) -> Contents:
+        length = self.length if self.length == other.length else None
+        return Contents(length, self.shapes | other.shapes)
+
+    @property
+    def element_shape(self) -> tf.TensorShape:
+        return tf.TensorShape(next(iter(self.shapes)) if len(self.shapes) == 1 else None)
 
 
 @dataclass(eq=False)
@@ -29,8 +49,7 @@ class Value:
     folded: np.ndarray | None = None
     # For the lists and optionals in which gradients keep intermediates: what was put in.
     item: Value | None = None
-    # For a tensor list of fixed size: that size.
-    length: int | None = None
+    contents: Contents = field(default_factory=Contents)
     # Whether it follows from constants alone.
     is_known: bool = False
 
@@ -65,6 +84,17 @@ class Value:
         known = self.is_static and not self.is_opaque and self.dtype != tf.string
         return math.prod(self.dims) * self.dtype.size if known else 0
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it is numbers, and no more of them than a shape or a list of axes takes."""
+        is_numbers = self.dtype.is_numeric or self.dtype.is_bool
+        return is_numbers and self.is_static and math.prod(self.dims) <= _SMALL_SIZE
+
+    def narrow(self, shape: tf.TensorShape) -> None:
+        """Add what `shape` says. Shapes clash only in a branch or loop that is never entered."""
+        if self.shape.is_compatible_with(shape):
+            self.shape = self.shape.merge_with(shape)
+
     @cached_property
     def constant(self) -> np.ndarray | None:
         if self.folded is not None or not self.is_known or self.node is None:
@@ -86,6 +116,8 @@ class Node:
     outputs: list[Value] = field(default_factory=list)
     blocks: list[Program] = field(default_factory=list)
     carried: list[int] = field(default_factory=list)  # the inputs that a loop changes
+    # Its outputs' shapes were taken on trust, so it runs whole and they are checked.
+    is_checked: bool = False
 
     @cached_property
     def type(self) -> str:

@@ -152,7 +152,7 @@ class Stepper:
             )
         else:
             # A new one for each shape, so that raw random ops start over as the plain ones do.
-            function = self._model.make_train_function(force=True).step.function
+            function = self._model.make_train_function(force=True).step().function
         concrete = function.get_concrete_function(batch)
         trace = self._take_trace()
         self._note_used([*concrete.variables, *getattr(trace.graph, "variables", ())])

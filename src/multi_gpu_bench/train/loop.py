@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from multi_gpu.compat import keras
+from multi_gpu.compat.signatures import SkippedShapes
 
 
 class PlainLoop:
@@ -30,6 +31,7 @@ class PlainLoop:
         self._iterator = iter(batches)
         self._steps = range(steps_per_epoch)
         self._steps_to_skip = 0
+        self._skipped = SkippedShapes()
         self._after_skipping: Callable[[], None] = lambda: None
 
     def skip_epochs(self, epoch: int, replay: bool) -> None:
@@ -41,7 +43,8 @@ class PlainLoop:
         self._steps_to_skip, self._after_skipping = count, then
 
     def warm_up(self) -> None:
-        """A wrapped model has a graph for each batch shape, whatever their order."""
+        self._model.make_train_function()
+        self._skipped.train_on_each(self._model)
 
     def run(self) -> None:
         self._model.stop_training = False
@@ -72,3 +75,4 @@ class PlainLoop:
     def _discard(self, batches: int) -> None:
         for _ in range(batches):
             self.example = next(self._iterator)
+            self._skipped.note(self.example)

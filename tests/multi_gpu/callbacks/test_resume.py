@@ -52,6 +52,20 @@ def test_a_plain_model_resumes_on_any_kind_of_data(tmp_path, data, crash_before)
     assert_resumes_exactly(tmp_path, train, crash_before)
 
 
+def test_a_wrapped_model_that_resumes_at_a_short_batch_keeps_its_graphs(tmp_path):
+    class Telltale(keras.layers.Layer):
+        def call(self, x):
+            return x if x.shape[0] is None else x / 2
+
+    def train(callbacks, _resumed):
+        keras.utils.set_random_seed(7)
+        model = keras.Sequential([keras.Input((3,)), Telltale(), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model, fit(to_multi_gpu(model, 1, shards=2), callbacks, "dataset")
+
+    assert_resumes_exactly(tmp_path, train, STEPS + 4)
+
+
 @slow
 def test_a_run_resumes_on_another_device_count(tmp_path, all_devices):
     def train(callbacks, resumed):

@@ -21,7 +21,7 @@ from multi_gpu import UnsplitWarning, to_multi_gpu
 from multi_gpu.compat import KERAS_3, keras
 from multi_gpu.devices import available_devices
 
-from .registry import Draw
+from .registry import FLOAT64_TOLERANCE, Draw
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,8 @@ def prepare(case, schedule):
         rows = case.rows
     model, data = case.build(Draw(rows))
     batches = tf.data.Dataset.from_tensor_slices(data)
-    return model, batches.batch(case.batch_size, drop_remainder=rows % case.batch_size == 0)
+    # Up to Keras 3.11, this leaves the batch size open in every trace; later, in the second.
+    return model, batches.batch(case.batch_size, drop_remainder=case.whole_batches)
 
 
 def train(case, schedule, wrap):
@@ -189,6 +190,18 @@ def assert_same(actual, expected, tolerance):
 def assert_as_on_one_device(case, schedule, n_gpus, **options):
     expected = plain_results(case, schedule)
     assert_same(wrapped_results(case, schedule, n_gpus, **options), expected, case.tolerance)
+
+
+def assert_wrapping_changes_nothing(scenario, n_gpus=None, unsplit=None):
+    """`scenario(wrap)` builds and uses a model, and returns it with whatever else it saw."""
+
+    def outcome(wrap):
+        with precision("float64"), must_split(unless=unsplit):
+            model, seen = scenario(wrap)
+            return variables_of(model) | named_arrays("seen", seen)
+
+    wrapped = outcome(functools.partial(to_multi_gpu, n_gpus=n_gpus or uneven_count()))
+    assert_same(wrapped, outcome(lambda model: model), FLOAT64_TOLERANCE)
 
 
 @functools.cache

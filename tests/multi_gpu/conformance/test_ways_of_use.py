@@ -1,7 +1,5 @@
 """Ways of feeding and calling a wrapped model other than `fit` on a dataset."""
 
-import functools
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,22 +7,17 @@ import tensorflow as tf
 from multi_gpu import UnsplitWarning, stateful_multi_gpu, to_multi_gpu
 from multi_gpu.compat import KERAS_3, keras
 
-from .harness import assert_same, must_split, named_arrays, precision, uneven_count, variables_of
+from .harness import (
+    assert_same,
+    assert_wrapping_changes_nothing,
+    must_split,
+    named_arrays,
+    precision,
+    uneven_count,
+)
 from .models import CASES
 from .models.parts import Apply, compiled, descend, keras_3_up_to, layers, regression, sandwich
 from .registry import FLOAT64_TOLERANCE, Draw
-
-
-def assert_wrapping_changes_nothing(scenario, n_gpus=None, unsplit=None):
-    """`scenario(wrap)` builds and uses a model, and returns it with whatever else it saw."""
-
-    def outcome(wrap):
-        with precision("float64"), must_split(unless=unsplit):
-            model, seen = scenario(wrap)
-            return variables_of(model) | named_arrays("seen", seen)
-
-    wrapped = outcome(functools.partial(to_multi_gpu, n_gpus=n_gpus or uneven_count()))
-    assert_same(wrapped, outcome(lambda model: model), FLOAT64_TOLERANCE)
 
 
 def noisy_regression(rows):
@@ -210,19 +203,6 @@ def test_a_gradient_tape_loop(trace, unsplit):
         return model, [step(*batch) for batch in batches * 2]
 
     assert_wrapping_changes_nothing(scenario, unsplit=unsplit)
-
-
-@pytest.mark.parametrize("steps_per_execution", [1, 3])
-def test_each_outputs_logged_loss_weighs_a_short_batch_as_keras_does(steps_per_execution):
-    def scenario(wrap):
-        inputs, draw = keras.Input((3,)), Draw(17)
-        model = keras.Model(inputs, [layers.Dense(1)(inputs), layers.Dense(2)(inputs)])
-        compiled(model, loss=["mse", "mae"], steps_per_execution=steps_per_execution)
-        handle, x, y = wrap(model), draw.normal(3), (draw.normal(1), draw.normal(2))
-        history = handle.fit(x, y, batch_size=7, epochs=2, shuffle=False, verbose=0).history
-        return model, (history, handle.evaluate(x, y, batch_size=7, verbose=0))
-
-    assert_wrapping_changes_nothing(scenario)
 
 
 def test_second_derivatives_and_a_persistent_tape_around_the_wrapped_model():

@@ -24,7 +24,7 @@ def compiled(*layers, **options):
 
 
 def step_ops(parallel):
-    step = parallel.make_train_function().step.function
+    step = parallel.make_train_function().step().function
     return step.get_concrete_function((tf.constant(X), tf.constant(Y))).graph.get_operations()
 
 

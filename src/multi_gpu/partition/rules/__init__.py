@@ -10,7 +10,7 @@ __all__ = ["RULES", "arithmetic", "draws", "lists", "networks", "shapes", "split
 
 def splits_of(node: Node) -> list[Split]:
     rule = RULES.get(node.type)
-    if rule is None or node.is_stateful:
+    if rule is None or node.is_stateful or node.is_checked:
         return []
     # Rules read shapes freely; those with operands of unknown shape look after themselves.
     if node.type not in networks.WITH_SCRATCH + lists.WITH_UNKNOWN_SHAPES and not all(

@@ -193,8 +193,9 @@ def _undoes_row_wise_gather(node: Node) -> bool:
 
     TensorFlow adds each row's start to the indices, so every segment stays in its own row.
     """
-    flatten = node.inputs[1].node
-    addition = flatten.inputs[0].node if flatten and flatten.type == "Reshape" else None
+    addition = node.inputs[1].node
+    if addition is not None and addition.type == "Reshape":
+        addition = addition.inputs[0].node
     if "gradient" not in node.name or addition is None or addition.type != "AddV2":
         return False
     starts = addition.inputs[1].constant

@@ -313,11 +313,8 @@ def image_warps_and_histograms(draw):
     return augmented(draw, augmentations)
 
 
-@case(
-    costly=True,
-    eager_reference="in a graph of open batch size, all rows share one distortion",
-    unsplit="the size of its blur kernel is drawn at random",
-)
+# In a graph of open batch size, all rows share one distortion.
+@case(costly=True, unsplit="the size of its blur kernel is drawn at random")
 def elastic_transform(draw):
     return augmented(draw, in_float32(RandomFlip=(), RandomElasticTransform=()))
 
