@@ -14,6 +14,8 @@ from multi_gpu.sharding import Sharding
 
 # Below this, latency counts for more than bandwidth, and tensors go straight to and from home.
 LARGE_BYTES = 16 * 1024
+# What home may receive of one sum before an all-reduce takes over, however many shards send.
+_DIRECT_SUM_BYTES = 3 * LARGE_BYTES
 
 _REDUCERS = {
     "Sum": tf.reduce_sum,
@@ -84,7 +86,11 @@ class Exchange:
 
     def combine(self, value: Value, layout: Partial, pieces: list[tf.Tensor]) -> tf.Tensor:
         """The tensor that the partial results stand for."""
-        large_sum = layout.reduction == "Sum" and value.nbytes >= LARGE_BYTES
+        if self._any_order:
+            is_large = (len(self.shards) - 1) * value.nbytes >= _DIRECT_SUM_BYTES
+        else:
+            is_large = value.nbytes >= LARGE_BYTES
+        large_sum = layout.reduction == "Sum" and is_large
         with tf.device(self.home):
             if large_sum and self._any_order and value.dtype in (tf.float32, tf.float64):
                 total = self._all_reduce(pieces)

@@ -54,10 +54,16 @@ def test_a_shard_starts_when_the_one_before_it_on_the_device_has_finished():
 
 @pytest.mark.parametrize(("shards", "expected"), [(None, True), (4, False)])
 def test_gradients_use_all_reduce_unless_shards_are_fixed(all_devices, shards, expected):
-    model = compiled(keras.layers.Dense(2048), keras.layers.Dense(4))
+    model = compiled(keras.layers.Dense(4096), keras.layers.Dense(4))
     ops = step_ops(to_multi_gpu(model, all_devices, shards))
     devices = {op.device for op in ops if op.type in ("CollectiveReduceV2", "NcclAllReduce")}
     assert len(devices) == (all_devices if expected and all_devices > 1 else 0)
+
+
+def test_the_more_devices_send_a_gradient_the_sooner_all_reduce_takes_over(n_gpus):
+    model = compiled(keras.layers.Dense(1600), keras.layers.Dense(4))  # two kernels of 25 kB
+    ops = step_ops(to_multi_gpu(model, n_gpus))
+    assert any(op.type in ("CollectiveReduceV2", "NcclAllReduce") for op in ops) == (n_gpus > 2)
 
 
 def test_a_failed_assertion_changes_no_weight_and_training_goes_on(all_devices):
