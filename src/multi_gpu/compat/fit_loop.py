@@ -124,7 +124,6 @@ class _Keras2Fit(RunningFit):
         self._iterator: Any = None
 
     def skip_epochs(self, epoch: int, replay: bool) -> None:
-        self._source._initial_epoch = self.first_epoch if replay else epoch
         epochs = self._source.enumerate_epochs()
         for _ in range(self.first_epoch, epoch) if replay else ():
             _, self._iterator = next(epochs, (None, None))
@@ -132,6 +131,8 @@ class _Keras2Fit(RunningFit):
                 self._replay_epoch()
 
         def remaining_epochs() -> Iterator[tuple[int, Any]]:
+            if not replay:  # only now, since `fit` sets it after `on_train_begin`
+                self._source._initial_epoch = epoch
             for number, self._iterator in epochs:
                 yield number, self._iterator
 

@@ -52,6 +52,19 @@ def test_a_plain_model_resumes_on_any_kind_of_data(tmp_path, data, crash_before)
     assert_resumes_exactly(tmp_path, train, crash_before)
 
 
+def test_finished_epochs_need_not_be_replayed(tmp_path):
+    def train(callbacks):
+        model = classifier()
+        return model, fit(model, callbacks, shuffle=False)
+
+    unbroken, history = train([ExactResume(tmp_path / "unbroken")])
+    with pytest.raises(Crash):
+        train([ExactResume(tmp_path / "broken"), CrashBefore(STEPS + 2)])
+    resumed, rest = train([ExactResume(tmp_path / "broken", replay_finished_epochs=False)])
+    assert weights_sha256(resumed) == weights_sha256(unbroken)
+    assert rest["loss"] == history["loss"][1:]
+
+
 def test_a_wrapped_model_that_resumes_at_a_short_batch_keeps_its_graphs(tmp_path):
     class Telltale(keras.layers.Layer):
         def call(self, x):
