@@ -109,7 +109,7 @@ class Tracer:
         self._traces += 1
         if self._traces > 1 and (draws := restarting_draws(program)):
             warnings.warn(
-                f"For this new batch shape, {draws[0].name} starts a random stream of its own, so "
+                f"For this new batch shape, {draws[0]} starts a random stream of its own, so "
                 "it draws other numbers than in plain Keras. Keep all batches to one shape, or "
                 "draw through keras.random.",
                 RetraceWarning,

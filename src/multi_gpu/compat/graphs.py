@@ -14,13 +14,19 @@ from tensorflow.python.grappler.item import Item
 from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops
 
 # These describe the op's place in the graph that it is copied from.
+# `tf.switch_case` passes for stateless even if it draws, and then so does whatever holds it.
+_CALLED_STATELESS = ("StatelessCase", "StatelessIf", "StatelessWhile", "PartitionedCall")
+_FUNCTION_ATTRS = ("f", "cond", "body", "then_branch", "else_branch", "branches")
 _STALE_ATTRS = ("_class", "_output_shapes", "_gradient_op_type", "_handle_shapes", "_handle_dtypes")
 # Their custom gradients, such as SiLU's, only save memory or digits.
 _TRUE_DERIVATIVES = ("tensorflow.python.ops.math_ops", "tensorflow.python.ops.nn_impl")
 
 
 def is_stateful(op: tf.Operation) -> bool:
-    return bool(op._is_stateful)
+    if op.type not in _CALLED_STATELESS:
+        return bool(op._is_stateful)
+    kinds = (op_def_registry.get(inner.op) for inner in definitions_within(op))
+    return any(kind is not None and kind.is_stateful for kind in kinds)
 
 
 def ops_in_order(graph: tf.Graph) -> list[tf.Operation]:
@@ -60,6 +66,29 @@ def function_graph(op: tf.Operation, attr: str, shapes: Sequence[tf.TensorShape]
             return function_def_to_graph.function_def_to_graph(definition, input_shapes=shapes)
         except ValueError:  # a branch that these shapes never take
             return function_def_to_graph.function_def_to_graph(definition)
+
+
+def _called_names(definition: Any) -> list[str]:
+    """A call's function, a loop's condition and body, or branches in the order of their choice."""
+    values = [definition.attr[name] for name in _FUNCTION_ATTRS if name in definition.attr]
+    return [func.name for value in values for func in (value.func, *value.list.func) if func.name]
+
+
+def called_graphs(op: tf.Operation) -> list[tf.Graph]:
+    definitions = [_function(op.graph, n).cached_definition for n in _called_names(op.node_def)]
+    with op.graph.as_default():
+        return list(map(function_def_to_graph.function_def_to_graph, definitions))
+
+
+def definitions_within(op: tf.Operation) -> Iterator[Any]:
+    """The NodeDefs of `op` and of all that it runs with TensorFlow's kernels, rather than XLA's."""
+    pending = [op.node_def]
+    while pending:
+        yield (definition := pending.pop())
+        for name in _called_names(definition):
+            function = _function(op.graph, name).cached_definition
+            if not ("_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b):
+                pending += function.node_def
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> list[tf.Tensor]:

@@ -169,8 +169,8 @@ class Emitter(BlockEmitter):
                 # Only XLA's own kernels give the stream that plain Keras gets under XLA.
                 emit = functools.partial(_copy_node, node, inputs, node.name)
                 outputs = tf.function(emit, jit_compile=True, autograph=False)()
-            elif has_stream(node):
-                outputs = self._streams.draw(node, inputs)
+            elif has_stream(node.op):
+                outputs = self._streams.copy(node.op, inputs, node.name)
             else:
                 outputs = _copy_node(node, inputs, node.name)
             if node.is_checked:

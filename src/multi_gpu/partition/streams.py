@@ -5,56 +5,87 @@ shape has a graph of its own, in which the stream would start again. So the posi
 variable that the graphs share, and the op's stateless twin draws the same numbers from there.
 """
 
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.values import Node, Program
+from multi_gpu.partition.rebuilding import rebuild
+from multi_gpu.partition.values import Program
 
-_TWINS = {
+_SAMPLERS = {
     "RandomUniform": tf.raw_ops.StatelessRandomUniformV2,
     "RandomStandardNormal": tf.raw_ops.StatelessRandomNormalV2,
     "TruncatedNormal": tf.raw_ops.StatelessTruncatedNormalV2,
     "RandomUniformInt": tf.raw_ops.StatelessRandomUniformIntV2,
 }
-# The kernels reserve this many Philox counter values for each sample.
+_SHUFFLE = "RandomShuffle"
+_HAVE_TWINS = {*_SAMPLERS, _SHUFFLE}
+# A sampler's kernel reserves this many Philox counter values for each sample.
 _RESERVED = 256
 
 
-def _is_seeded(node: Node) -> bool:
-    return "seed2" in node.op.node_def.attr and bool(node.attr("seed") or node.attr("seed2"))
+def _seeded_ops(op: tf.Operation) -> Iterator[Any]:
+    """The definitions of `op` and of those inside it that have a seed."""
+    for inner in graphs.definitions_within(op) if graphs.is_stateful(op) else ():
+        if any(name in inner.attr and inner.attr[name].i for name in ("seed", "seed2")):
+            yield inner
 
 
-def has_stream(node: Node) -> bool:
-    return node.type in _TWINS and _is_seeded(node)
+def has_stream(op: tf.Operation) -> bool:
+    return any(inner.op in _HAVE_TWINS for inner in _seeded_ops(op))
 
 
-def restarting_draws(program: Program) -> list[Node]:
-    """Seeded ops whose position stays in their kernel: other samplers, and any in a loop."""
-    others = (node for node in program.nodes if node.draws and not has_stream(node))
-    return [inner for node in others for inner in node.walk() if inner.draws and _is_seeded(inner)]
+def restarting_draws(program: Program) -> list[str]:
+    """Seeded ops that have no twin, so that their position stays in their kernel."""
+    return [
+        inner.name
+        for node in program.nodes
+        for inner in _seeded_ops(node.op)
+        if inner.op not in _HAVE_TWINS
+    ]
 
 
 class Streams:
     def __init__(self) -> None:
         self._streams: dict[str, tuple[tf.Variable, int, int]] = {}
 
-    def draw(self, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-        if node.name not in self._streams:
+    def copy(self, op: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> list[tf.Tensor]:
+        """Add a copy of `op` whose draws, in loops and branches too, go on with their streams."""
+        if not has_stream(op):
+            return graphs.copy_op(op, inputs, op.name)
+        if op.type not in _HAVE_TWINS:
+            return rebuild(op, inputs, name, self.copy)
+        reserve = functools.partial(self._reserve, op, name)
+        if op.type == _SHUFFLE:
+            return [_shuffle(inputs[0], reserve)]
+        shape, *bounds = inputs
+        options = dict(zip(("minval", "maxval"), bounds, strict=False))
+        state = reserve(tf.reduce_prod(tf.cast(shape, tf.int64)) * _RESERVED)
+        options = options or {"dtype": op.outputs[0].dtype}
+        return [_SAMPLERS[op.type](shape=shape, **state, **options)]
+
+    def _reserve(self, op: tf.Operation, name: str, count: tf.Tensor) -> dict[str, Any]:
+        """A twin's arguments for the next `count` counter values of a stream."""
+        if name not in self._streams:
             start = graphs.eager_variable(np.int64(0))
             # Keras 2 moves its seeds on at every trace; the first ones hold.
-            self._streams[node.name] = start, node.attr("seed"), node.attr("seed2")
-        position, seed, second_seed = self._streams[node.name]
-        shape, *bounds = inputs
+            self._streams[name] = start, op.get_attr("seed"), op.get_attr("seed2")
+        position, seed, second_seed = self._streams[name]
         counter = tf.stack([position.read_value(), tf.constant(second_seed, tf.int64)])
-        position.assign_add(tf.reduce_prod(tf.cast(shape, tf.int64)) * _RESERVED)
-        options = dict(zip(("minval", "maxval"), bounds, strict=False))
-        return [
-            _TWINS[node.type](
-                shape=shape,
-                key=tf.bitcast(tf.constant([seed], tf.int64), tf.uint64),
-                counter=tf.bitcast(counter, tf.uint64),
-                alg=tf.random.Algorithm.PHILOX.value,
-                **(options or {"dtype": node.outputs[0].dtype}),
-            )
-        ]
+        position.assign_add(count)
+        return {
+            "key": tf.bitcast(tf.constant([seed], tf.int64), tf.uint64),
+            "counter": tf.bitcast(counter, tf.uint64),
+            "alg": tf.random.Algorithm.PHILOX.value,
+        }
+
+
+def _shuffle(value: tf.Tensor, reserve: Any) -> tf.Tensor:
+    # Each row but one takes a 32-bit sample, and a counter value gives four.
+    rows = tf.concat([tf.shape(value, tf.int64), [1]], 0)[0]
+    count = (rows + 2) // 4 * tf.cast(tf.size(value) > 1, tf.int64)
+    return tf.raw_ops.StatelessShuffle(value=value, **reserve(count))

@@ -46,6 +46,27 @@ def test_no_device_draws_for_another(all_devices):
     ] * all_devices
 
 
+def shuffled(shape):
+    numbers = tf.range(tf.reduce_prod(shape))
+    single = tf.random.shuffle(numbers[:1], seed=4)
+    return tf.reshape(tf.random.shuffle(numbers, seed=5) + single, shape)
+
+
+def in_a_loop(shape):
+    def turn(count, total):
+        return count + 1, tf.random.uniform(tf.shape(total), seed=5) - 2 * total
+
+    # Plain TensorFlow's overlapping turns would draw in any order.
+    start = (0, tf.zeros(shape))
+    return tf.while_loop(lambda count, _: count < 3, turn, start, parallel_iterations=1)[1]
+
+
+def in_branches(shape):
+    branches = [lambda: tf.random.normal(shape, seed=5), lambda: in_a_loop(shape)]
+    choice = tf.random.uniform((), 0, 2, tf.int32, seed=6)
+    return tf.switch_case(choice, branches) + 3 * tf.cond(choice > 0, *branches)
+
+
 @pytest.mark.parametrize(
     "draw",
     [
@@ -53,21 +74,35 @@ def test_no_device_draws_for_another(all_devices):
         lambda shape: tf.random.normal(shape, seed=5),
         lambda shape: tf.random.truncated_normal(shape, seed=5),
         lambda shape: tf.random.uniform(shape, 0, 1000, tf.int32, seed=5),
+        shuffled,
+        in_a_loop,
+        in_branches,
     ],
-    ids=["uniform", "normal", "truncated", "integers"],
+    ids=["uniform", "normal", "truncated", "integers", "shuffled", "loop", "branches"],
 )
+@pytest.mark.filterwarnings("error::multi_gpu.RetraceWarning")
 def test_a_raw_stream_goes_on_through_a_short_batch(all_devices, draw):
-    x = np.zeros((11, 3), "float32")
     plain, parallel = Noisy(draw), to_multi_gpu(Noisy(draw), all_devices)
     passes = []
-    for _ in range(2):
-        passes.append(parallel.predict(x, batch_size=4, verbose=0))
-        np.testing.assert_array_equal(passes[-1], plain.predict(x, batch_size=4, verbose=0))
-    assert not np.array_equal(*passes)
+    # Every Keras runs the last two shapes in one graph.
+    for rows in (11, 10, 11):
+        x = tf.data.Dataset.from_tensor_slices(np.zeros((rows, 3), "float32")).batch(4)
+        passes.append(parallel.predict(x, verbose=0))
+        np.testing.assert_array_equal(passes[-1], plain.predict(x, verbose=0))
+    assert not np.array_equal(passes[0], passes[2])
 
 
-def test_a_stream_that_cannot_go_on_is_named():
-    parallel = to_multi_gpu(Noisy(lambda shape: tf.random.poisson(shape, 3.0, seed=5)), 1)
+def poisson(shape):
+    return tf.random.poisson(shape, 3.0, seed=5)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [poisson, lambda shape: tf.switch_case(shape[0] % 2, [lambda: poisson(shape)] * 2)],
+    ids=["alone", "in a branch"],
+)
+def test_a_stream_that_cannot_go_on_is_named(draw):
+    parallel = to_multi_gpu(Noisy(draw), 1)
     with pytest.warns(RetraceWarning, match="Poisson.* random stream"):
         for rows in (4, 3, 2):
             parallel.predict_on_batch(np.zeros((rows, 3), "float32"))

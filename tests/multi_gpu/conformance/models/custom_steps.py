@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from multi_gpu.compat import keras
+from multi_gpu.compat import KERAS_3, keras
 
 from ..registry import case
 from .parts import OwnStep, compiled, descend, keras_3_up_to, layers, mean_square, sandwich
@@ -82,7 +82,11 @@ def gan(draw):
     return compiled(model, keras.optimizers.Adam(0.01), loss=None), (draw.normal(3),)
 
 
-@case(eager_reference="Grappler turns plain Keras's loss into NaN" if keras_3_up_to(11) else None)
+@case(
+    eager_reference="Grappler turns plain Keras's loss into NaN"
+    if keras_3_up_to(11) or not KERAS_3
+    else None
+)
 def gradient_penalty(draw):
     def objective(model, x, y):
         with tf.GradientTape(persistent=True) as tape:

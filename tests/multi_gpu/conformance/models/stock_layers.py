@@ -1,6 +1,8 @@
 """Keras's own layers, many to a model."""
 
+import sys
 import tempfile
+from unittest import mock
 
 import tensorflow as tf
 
@@ -171,10 +173,24 @@ def attention(draw):
     return joined(tokens, pooled), (draw.padded_tokens(9, 5), draw.normal(2))
 
 
+class OrderlyLSTM(layers.LSTM):
+    """Keras 2 lets the loop's turns overlap, and then draws their masks in any order."""
+
+    def __call__(self, *args, **kwargs):
+        v1 = sys.modules["tensorflow.compat.v2"].compat.v1  # the module that Keras 2 calls
+        loop = v1.while_loop
+
+        def in_order(*args, **options):
+            return loop(*args, **options | {"parallel_iterations": 1})
+
+        with mock.patch.object(v1, "while_loop", in_order):
+            return super().__call__(*args, **kwargs)
+
+
 @case(unsplit=None if KERAS_3 else "Keras 2 draws from a stateful op inside the loop")
 def recurrent_with_masks_and_dropout(draw):
     inputs = keras.Input((4, 2))
-    lstm = layers.LSTM(2, dropout=0.25, recurrent_dropout=0.25)
+    lstm = (layers.LSTM if KERAS_3 else OrderlyLSTM)(2, dropout=0.25, recurrent_dropout=0.25)
     model = joined(inputs, [layers.Bidirectional(lstm)(layers.Masking()(inputs))])
     return model, (draw.normal(4, 2) * (draw.padded_tokens(9, 4) > 0)[..., None], draw.normal(2))
 
