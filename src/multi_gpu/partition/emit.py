@@ -163,7 +163,7 @@ class Emitter(BlockEmitter):
         home = sharding.host if on_host else self._exchange.home
         graph = tf.compat.v1.get_default_graph()
         # No state changes until the assertions before it have held.
-        checks = [op for op in self._checks if node.has_effects and op.graph is graph]
+        checks = self._checks_here() if node.has_effects else []
         with _scope("", home), tf.device(node.op.device or home), tf.control_dependencies(checks):
             if self._xla and node.draws:
                 # Only XLA's own kernels give the stream that plain Keras gets under XLA.
@@ -190,6 +190,9 @@ class Emitter(BlockEmitter):
                 ]
         return outputs
 
+    def _checks_here(self) -> list[tf.Operation]:
+        return [op for op in self._checks if op.graph is tf.compat.v1.get_default_graph()]
+
     def _make_whole(self, value: Value) -> tf.Tensor:
         layout = self.plan.layout(value)
         with _scope(EXCHANGE_SCOPE, self._exchange.home):
@@ -198,7 +201,7 @@ class Emitter(BlockEmitter):
             pieces = [self._pieces[value, layout, shard.index] for shard in self.shards]
             if isinstance(layout, Rows):
                 return self._exchange.join(value, layout.axis, pieces)
-            return self._exchange.combine(value, layout, pieces)
+            return self._exchange.combine(value, layout, pieces, self._checks_here())
 
     def _slice(self, value: Value, axis: int, shard: Shard, device: str = "") -> tf.Tensor:
         self.whole(value)

@@ -84,8 +84,10 @@ class Exchange:
             pieces = [barrier(piece) for piece in self._from_all_workers(pieces, shapes)]
             return barrier(tf.concat(pieces, axis))
 
-    def combine(self, value: Value, layout: Partial, pieces: list[tf.Tensor]) -> tf.Tensor:
-        """The tensor that the partial results stand for."""
+    def combine(
+        self, value: Value, layout: Partial, pieces: list[tf.Tensor], checks: list[tf.Operation]
+    ) -> tf.Tensor:
+        """The tensor that the partial results stand for. `checks` are the assertions so far."""
         if self._any_order:
             is_large = (len(self.shards) - 1) * value.nbytes >= _DIRECT_SUM_BYTES
         else:
@@ -93,7 +95,7 @@ class Exchange:
         large_sum = layout.reduction == "Sum" and is_large
         with tf.device(self.home):
             if large_sum and self._any_order and value.dtype in (tf.float32, tf.float64):
-                total = self._all_reduce(pieces)
+                total = self._all_reduce(pieces, checks)
             else:
                 pieces = self._from_all_workers(pieces, [value.dims] * len(self.shards))
                 if large_sum:
@@ -116,7 +118,7 @@ class Exchange:
                 total = term if total is None else barrier(total + term)
         return total
 
-    def _all_reduce(self, pieces: list[tf.Tensor]) -> tf.Tensor:
+    def _all_reduce(self, pieces: list[tf.Tensor], checks: list[tf.Operation]) -> tf.Tensor:
         if self._cluster is not None:
             total = self._relayed_sum(pieces)
             with tf.device(self._host):
@@ -125,9 +127,16 @@ class Exchange:
             return self._relayed_sum(pieces)
         group = _group_keys.setdefault(self._devices, 2000 + len(_group_keys))
         instance = next(_instance_keys)
-        totals = []
+        # If the step fails while some members wait, they hang or abort all later collectives.
+        terms = []
         for piece, device in zip(pieces, self._devices, strict=True):
             with tf.device(device):
+                terms.append(barrier(piece))
+        with tf.control_dependencies([*terms, *checks]):
+            ready = tf.no_op("ready")
+        totals = []
+        for piece, device in zip(terms, self._devices, strict=True):
+            with tf.device(device), tf.control_dependencies([ready]):
                 totals.append(_all_reduce_op(piece, len(pieces), group, instance))
             graphs.run_independently(totals[-1].op)
         return totals[0]

@@ -122,7 +122,9 @@ def test_any_program_of_tensor_ops_trains_as_on_one_device(examples):
             model = compiled(keras.Sequential([*stack, Apply(program(seed))]))
             return model, (draw.normal(3), draw.normal(2 * rows))
 
-        case = Case("program", build, batch_size=rows, unsplit="products may mix rows")
+        case = Case(
+            "program", build, batch_size=rows, whole_batches=True, unsplit="products may mix rows"
+        )
         assert_as_on_one_device(case, Schedule(batches=2), at_most_available(count))
 
     check()
