@@ -89,21 +89,12 @@ def test_no_all_reduce_starts_before_every_shard_and_assertion_is_through(all_de
         tf.debugging.assert_less(x, 100.0)
         return x * 1
 
-    def ancestors(op):
-        found, pending = set(), [op]
-        while pending:
-            last = pending.pop()
-            new = {*(tensor.op for tensor in last.inputs), *last.control_inputs} - found
-            found |= new
-            pending += new
-        return found
-
     model = compiled(keras.layers.Dense(4096), keras.layers.Lambda(checked), keras.layers.Dense(4))
     ops = step_ops(to_multi_gpu(model, all_devices))
     members = [op for op in ops if op.type in ("CollectiveReduceV2", "NcclAllReduce")]
     assert len(members) == (3 * all_devices if all_devices > 1 else 0)
     for member in members:
-        before = ancestors(member)
+        before = everything_before(member)
         assert sum(other.inputs[0].op in before for other in members) >= all_devices
         assert any("Assert" in op.name for op in before)
 
