@@ -12,16 +12,16 @@ from multi_gpu_bench.cell.spec import read_spec
 combine = Exchange.combine
 
 
-def drop_a_shard(self, value, layout, pieces):
-    return combine(self, value, layout, [*pieces[:-1], tf.zeros_like(pieces[-1])])
+def drop_a_shard(self, value, layout, pieces, checks):
+    return combine(self, value, layout, [*pieces[:-1], tf.zeros_like(pieces[-1])], checks)
 
 
-def double_the_gradient(self, value, layout, pieces):
-    total = combine(self, value, layout, pieces)
+def double_the_gradient(self, value, layout, pieces, checks):
+    total = combine(self, value, layout, pieces, checks)
     return 2 * total if total.shape.rank else total
 
 
-def crash(self, value, layout, pieces):
+def crash(self, value, layout, pieces, checks):
     os.abort()
 
 
