@@ -25,7 +25,7 @@ from gpu_matrix.errors import (
     ResultsError,
 )
 from gpu_matrix.findings import explain_mismatches
-from gpu_matrix.interrupts import Interrupted, uninterrupted
+from gpu_matrix.interrupts import Interrupted, awake_for_signals, uninterrupted
 from gpu_matrix.lab import FULL_PROFILE, Lab, find_matrix, open_lab
 from gpu_matrix.locks import Software
 from gpu_matrix.outcomes import criteria_of, placeholder
@@ -190,7 +190,9 @@ class _Run:
             return
         self._display.doing(f"preparing {', '.join(software.name for software in wanted)}")
         with ThreadPool(_PARALLEL_BUILDS) as pool:  # its threads do not hold up an exit
-            for software, failure in pool.imap_unordered(self._try_to_build, wanted):
+            for software, failure in awake_for_signals(
+                pool.imap_unordered(self._try_to_build, wanted)
+            ):
                 self._display.say(f"{software.name}: {'failed' if failure else 'ready'}")
                 for cell in self._pending():
                     if failure and self._lab.software(cell) == software:

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 from contextlib import suppress
 
 import psutil
@@ -81,13 +82,16 @@ def test_a_signal_during_a_build_stops_its_tools(project, monkeypatch):
     log = project.folder / "build.log"
 
     def prepare(self, software, _):
-        run_tool(["sh", "-c", f"echo $$; kill -TERM {os.getpid()}; exec sleep 600"], log)
+        # The system may hand a signal to any thread, and then it does not wake the main one.
+        threading.Timer(1, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM)).start()
+        run_tool(["sh", "-c", "echo $$; sleep 20 && echo finished"], log)
 
     monkeypatch.setattr(VenvBackend, "prepare", prepare)
     assert project.run() == 143
     assert set(project.statuses.values()) == {"interrupted"}
     with suppress(psutil.NoSuchProcess):
-        psutil.Process(int(log.read_text())).wait(timeout=30)
+        psutil.Process(int(log.read_text().split()[0])).wait(timeout=30)
+    assert "finished" not in log.read_text()
 
 
 @DOCKER
