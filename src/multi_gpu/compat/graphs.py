@@ -13,10 +13,10 @@ from tensorflow.python.framework import function_def_to_graph, op_def_registry, 
 from tensorflow.python.grappler.item import Item
 from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops
 
-# These describe the op's place in the graph that it is copied from.
 # `tf.switch_case` passes for stateless even if it draws, and then so does whatever holds it.
 _CALLED_STATELESS = ("StatelessCase", "StatelessIf", "StatelessWhile", "PartitionedCall")
 _FUNCTION_ATTRS = ("f", "cond", "body", "then_branch", "else_branch", "branches")
+# These describe the op's place in the graph that it is copied from.
 _STALE_ATTRS = ("_class", "_output_shapes", "_gradient_op_type", "_handle_shapes", "_handle_dtypes")
 # Their custom gradients, such as SiLU's, only save memory or digits.
 _TRUE_DERIVATIVES = ("tensorflow.python.ops.math_ops", "tensorflow.python.ops.nn_impl")
@@ -54,8 +54,11 @@ def _function(graph: tf.Graph, name: str) -> Any:
 
 def function_flags(op: tf.Operation, attr: str) -> set[str]:
     """The boolean attributes that are set on a function that `op` calls."""
-    attrs = _function(op.graph, op.get_attr(attr).name).cached_definition.attr
-    return {name for name, value in attrs.items() if value.b}
+    return _flags(_function(op.graph, op.get_attr(attr).name).cached_definition)
+
+
+def _flags(function: Any) -> set[str]:
+    return {name for name, value in function.attr.items() if value.b}
 
 
 def function_graph(op: tf.Operation, attr: str, shapes: Sequence[tf.TensorShape]) -> tf.Graph:
@@ -87,7 +90,7 @@ def definitions_within(op: tf.Operation) -> Iterator[Any]:
         yield (definition := pending.pop())
         for name in _called_names(definition):
             function = _function(op.graph, name).cached_definition
-            if not ("_XlaMustCompile" in function.attr and function.attr["_XlaMustCompile"].b):
+            if "_XlaMustCompile" not in _flags(function):
                 pending += function.node_def
 
 

@@ -63,9 +63,9 @@ class Streams:
         if op.type == _SHUFFLE:
             return [_shuffle(inputs[0], reserve)]
         shape, *bounds = inputs
-        options = dict(zip(("minval", "maxval"), bounds, strict=False))
+        limits = dict(zip(("minval", "maxval"), bounds, strict=False))
+        options = limits or {"dtype": op.outputs[0].dtype}
         state = reserve(tf.reduce_prod(tf.cast(shape, tf.int64)) * _RESERVED)
-        options = options or {"dtype": op.outputs[0].dtype}
         return [_SAMPLERS[op.type](shape=shape, **state, **options)]
 
     def _reserve(self, op: tf.Operation, name: str, count: tf.Tensor) -> dict[str, Any]:
