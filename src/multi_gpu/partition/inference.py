@@ -1,5 +1,6 @@
 """Shapes and constants that TensorFlow loses in functions, loops and gradients."""
 
+import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
@@ -17,6 +18,25 @@ def infer(node: Node, scratch: tf.Graph) -> None:
     if not all(value.is_static for value in node.outputs):
         _infer_shapes(node, scratch)
     _follow_contents(node)
+
+
+def either_item(one: Value | None, other: Value | None) -> Value | None:
+    """What holds of an item whichever branch stored it: both keep theirs in the same optionals."""
+    if one is None or other is None:
+        return one or other
+    if (
+        is_small_constant(one)
+        and is_small_constant(other)
+        and one.dtype == other.dtype
+        and np.array_equal(one.constant, other.constant)
+    ):
+        return one
+    return Value(
+        one.source,
+        one.shape.most_specific_compatible_shape(other.shape),
+        item=either_item(one.item, other.item),
+        contents=one.contents.either(other.contents),
+    )
 
 
 def _follow_items(node: Node) -> None:

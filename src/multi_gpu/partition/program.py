@@ -9,7 +9,7 @@ import tensorflow as tf
 from multi_gpu.compat import graphs
 from multi_gpu.partition.expansions import expansion_of
 from multi_gpu.partition.folding import fold_node, fold_query, folded, truth
-from multi_gpu.partition.inference import infer
+from multi_gpu.partition.inference import either_item, infer
 from multi_gpu.partition.stated_shapes import StatedShapes
 from multi_gpu.partition.values import BRANCHES, LOOPS, Node, Program, Value
 
@@ -125,7 +125,7 @@ class _Reader:
             node.blocks.append(self._read_block(branch, operands, [], node.name))
         first, second = (block.outputs for block in node.blocks)
         for output, one, other in zip(node.outputs, first, second, strict=True):
-            output.item = one.item or other.item
+            output.item = either_item(one.item, other.item)
             output.contents = one.contents.either(other.contents)
             if one.is_static and one.shape == other.shape:
                 output.shape = one.shape

@@ -158,3 +158,23 @@ def test_a_shape_that_a_layer_states_wrongly_is_an_error():
         model = to_multi_gpu(sandwich(Apply(misstated)), uneven_count())
         with pytest.raises(tf.errors.InvalidArgumentError, match="not compatible with expected"):
             model.predict(Draw(11).normal(3), batch_size=7, verbose=0)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_branchs_gradient_gets_its_own_intermediates_and_not_the_others(sign, in_a_loop):
+    def rolled(x, divisor):
+        return lambda: tf.roll(tf.sin(x), tf.shape(x)[0] // divisor, axis=1)
+
+    def branched(x):
+        return tf.cond(sign * tf.reduce_sum(x * x) > 0, rolled(x, 2), rolled(x, 3))
+
+    def looped(x):
+        return tf.while_loop(lambda n, _: n < 2, lambda n, v: (n + 1, branched(v)), (0, x))[1]
+
+    def scenario(wrap):
+        model, draw = compiled(sandwich(Apply(looped if in_a_loop else branched))), Draw(11)
+        handle, x, y = wrap(model), draw.normal(3), draw.normal(2)
+        return model, handle.fit(x, y, batch_size=7, shuffle=False, verbose=0).history
+
+    assert_wrapping_changes_nothing(scenario)
