@@ -10,7 +10,6 @@ from typing import Any
 import tensorflow as tf
 
 from multi_gpu.compat import backing_variable, calls, graphs, keras, models
-from multi_gpu.partition.program import read_program
 from multi_gpu.partition.values import Program
 from multi_gpu.sharding import Sharding
 from multi_gpu.tracing import Tracer, as_tensors, batch_rows, warn_unsplit
@@ -168,7 +167,7 @@ class _ShardedCall:
         inputs = _tensors((arguments, masks))
         given = source.graph.inputs
         parameters = [*given[: len(inputs)], *trace.upstream, *given[len(inputs) :]]
-        program = read_program(source.graph, parameters)
+        program = self._tracer.read(source, parameters=parameters)
         if self._setting.twice_differentiable and program.custom_gradients:
             raise _CustomGradientError(program.custom_gradients[0])
         count = len(_tensors(trace.results))

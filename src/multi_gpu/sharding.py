@@ -47,6 +47,10 @@ class Sharding:
         return self.cluster.size if self.cluster else 1
 
     @property
+    def device_type(self) -> str:
+        return self.devices[0].split(":")[-2]
+
+    @property
     def count(self) -> int:
         return self.fixed_shards or len(self.devices) * self.workers
 

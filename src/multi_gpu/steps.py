@@ -11,7 +11,6 @@ import tensorflow as tf
 from multi_gpu.compat import calls, graphs, keras, models
 from multi_gpu.compat.signatures import PlainSignatures, Signature
 from multi_gpu.forward import plain_calls
-from multi_gpu.partition.program import read_program
 from multi_gpu.partition.stated_shapes import lacks_shapes, stated_shapes
 from multi_gpu.sharding import Sharding
 from multi_gpu.tracing import Tracer, as_tensors, batch_rows, warn_unsplit
@@ -60,10 +59,10 @@ class Step:
             source = self._tracer.trace(functools.partial(self._whole.get_concrete_function, spec))
         leaves = tf.nest.flatten(_with_static_sparse_shapes(batch), expand_composites=True)
         arguments = [leaf for leaf in leaves if tf.is_tensor(leaf)]
-        read = functools.partial(read_program, arguments=arguments)
-        program = read(source.graph)
+        read = functools.partial(self._tracer.read, arguments=arguments)
+        program = read(source)
         if self._spec is not None and lacks_shapes(program) and (witness := self._witness(batch)):
-            program = read(source.graph, stated=stated_shapes(program, read(witness.graph)))
+            program = read(source, stated=stated_shapes(program, read(witness)))
         emitter = self._tracer.start(source, program, arguments, batch_rows(batch) or 1)
         emitter.run(program.nodes)
         outputs = [emitter.whole(value) for value in program.outputs]

@@ -15,6 +15,7 @@ from multi_gpu.errors import RetraceWarning, UnsplitWarning
 from multi_gpu.partition.emit import Emitter
 from multi_gpu.partition.exchange import Exchange
 from multi_gpu.partition.plan import Plan, make_plan
+from multi_gpu.partition.program import read_program
 from multi_gpu.partition.schedule import compile_with_xla, take_turns
 from multi_gpu.partition.streams import Streams, restarting_draws
 from multi_gpu.partition.values import Program
@@ -73,6 +74,11 @@ class Tracer:
                 if move_variable(variable, self.sharding.host) and index is not None:
                     graphs.recapture(source, index, variable.handle)
         return source
+
+    def read(self, source: Any, **options: Any) -> Program:
+        # XLA has no cuDNN RNN kernels: plain Keras compiles the generic version there too.
+        device_type = "CPU" if self.xla else self.sharding.device_type
+        return read_program(source.graph, device_type=device_type, **options)
 
     def start(
         self, source: Any, program: Program, arguments: list[tf.Tensor], rows: int

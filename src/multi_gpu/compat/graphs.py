@@ -52,9 +52,20 @@ def _function(graph: tf.Graph, name: str) -> Any:
     raise LookupError(f"The traced graph calls {name}, which it does not define.")
 
 
+def definition(graph: tf.Graph, name: str) -> Any:
+    return _function(graph, name).cached_definition
+
+
+def definitions(graph: tf.Graph) -> Iterator[Any]:
+    """All the functions that `graph` could call."""
+    while graph is not None:
+        yield from (function.cached_definition for function in graph._functions.values())
+        graph = getattr(graph, "outer_graph", None)
+
+
 def function_flags(op: tf.Operation, attr: str) -> set[str]:
     """The boolean attributes that are set on a function that `op` calls."""
-    return _flags(_function(op.graph, op.get_attr(attr).name).cached_definition)
+    return _flags(definition(op.graph, op.get_attr(attr).name))
 
 
 def _flags(function: Any) -> set[str]:
@@ -63,33 +74,37 @@ def _flags(function: Any) -> set[str]:
 
 def function_graph(op: tf.Operation, attr: str, shapes: Sequence[tf.TensorShape]) -> tf.Graph:
     """The graph of a function that `op` calls, with shapes inferred from those of its inputs."""
-    definition = _function(op.graph, op.get_attr(attr).name).cached_definition
-    with op.graph.as_default():
+    return named_graph(op.graph, op.get_attr(attr).name, shapes)
+
+
+def named_graph(graph: tf.Graph, name: str, shapes: Sequence[tf.TensorShape]) -> tf.Graph:
+    function = definition(graph, name)
+    with graph.as_default():
         try:
-            return function_def_to_graph.function_def_to_graph(definition, input_shapes=shapes)
+            return function_def_to_graph.function_def_to_graph(function, input_shapes=shapes)
         except ValueError:  # a branch that these shapes never take
-            return function_def_to_graph.function_def_to_graph(definition)
+            return function_def_to_graph.function_def_to_graph(function)
 
 
-def _called_names(definition: Any) -> list[str]:
+def _called_names(node: Any) -> list[str]:
     """A call's function, a loop's condition and body, or branches in the order of their choice."""
-    values = [definition.attr[name] for name in _FUNCTION_ATTRS if name in definition.attr]
+    values = [node.attr[name] for name in _FUNCTION_ATTRS if name in node.attr]
     return [func.name for value in values for func in (value.func, *value.list.func) if func.name]
 
 
 def called_graphs(op: tf.Operation) -> list[tf.Graph]:
-    definitions = [_function(op.graph, n).cached_definition for n in _called_names(op.node_def)]
+    functions = [definition(op.graph, name) for name in _called_names(op.node_def)]
     with op.graph.as_default():
-        return list(map(function_def_to_graph.function_def_to_graph, definitions))
+        return list(map(function_def_to_graph.function_def_to_graph, functions))
 
 
 def definitions_within(op: tf.Operation) -> Iterator[Any]:
     """The NodeDefs of `op` and of all that it runs with TensorFlow's kernels, rather than XLA's."""
     pending = [op.node_def]
     while pending:
-        yield (definition := pending.pop())
-        for name in _called_names(definition):
-            function = _function(op.graph, name).cached_definition
+        yield (node := pending.pop())
+        for name in _called_names(node):
+            function = definition(op.graph, name)
             if "_XlaMustCompile" not in _flags(function):
                 pending += function.node_def
 

@@ -76,7 +76,8 @@ class BlockEmitter:
 
     def _run_whole(self, node: Node) -> None:
         inputs = [self.whole(value) for value in node.inputs]
-        for value, tensor in zip(node.outputs, self._whole_op(node, inputs), strict=True):
+        outputs = node.with_views(self._whole_op(node, inputs))
+        for value, tensor in zip(node.outputs, outputs, strict=True):
             self.give(value, WHOLE, tensor, None)
 
     def _whole_op(self, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -176,7 +177,7 @@ class Emitter(BlockEmitter):
             if node.is_checked:
                 outputs = [
                     tensor if value.is_opaque else tf.ensure_shape(tensor, value.shape, "stated")
-                    for tensor, value in zip(outputs, node.outputs, strict=True)
+                    for tensor, value in zip(outputs, node.outputs, strict=False)
                 ]
         if any(inner.type == "Assert" for inner in node.walk()):
             self._checks = graph.get_operations()[-1:]
@@ -186,7 +187,7 @@ class Emitter(BlockEmitter):
                     sharding.cluster.all_gather(tf.ensure_shape(tensor, value.shape))[0]
                     if value.nbytes
                     else tensor
-                    for value, tensor in zip(node.outputs, outputs, strict=True)
+                    for value, tensor in zip(node.outputs, outputs, strict=False)
                 ]
         return outputs
 
@@ -270,7 +271,7 @@ def _emit_blocks(
 
     first, second = (functools.partial(run_block, plan) for plan in split.blocks)
     if node.type not in LOOPS:
-        return tf.nest.flatten(tf.cond(tf.cast(inputs[0], tf.bool), first, second))
+        return node.with_views(tf.nest.flatten(tf.cond(tf.cast(inputs[0], tf.bool), first, second)))
     shapes = [
         start.shape if node.outputs[index].is_static else node.outputs[index].shape
         for index, start in zip(node.carried, inputs, strict=False)

@@ -26,6 +26,8 @@ def fold_query(op: tf.Operation, inputs: list[Value]) -> list[Value] | None:
     if op.type in _SHAPE_FACTS and all(value.is_static for value in inputs):
         facts = [_SHAPE_FACTS[op.type](list(value.dims)) for value in inputs]
         return [folded(tensor, fact) for tensor, fact in zip(op.outputs, facts, strict=True)]
+    if op.type == "ZerosLike" and inputs[0].is_small:
+        return [folded(op.outputs[0], np.zeros(inputs[0].dims))]
     if op.type == "TensorListLength" and inputs[0].contents.length is not None:
         return [folded(op.outputs[0], inputs[0].contents.length)]
     if op.type == "Assert" and truth(inputs[0]):

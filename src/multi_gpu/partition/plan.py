@@ -32,7 +32,8 @@ from multi_gpu.partition.work import heavy_work_and_its_sources, is_heavy
 # Linear ops, with the operands that they are linear in. Partial sums pass through them.
 _LINEAR = {
     **dict.fromkeys(("Add", "AddV2", "AddN", "Pack"), slice(None)),
-    **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims", "Transpose", "Neg", "Pad"), slice(1)),
+    **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims", "Transpose"), slice(1)),
+    **dict.fromkeys(("Neg", "Pad", "Slice"), slice(1)),
     "ConcatV2": slice(-1),
     "StridedSliceGrad": slice(4, None),
 }
@@ -105,7 +106,7 @@ class _Planner:
         if self.outer is None or value in self._own:
             return self.plan.layout(value)
         layout = self.outer.layout(value)
-        return layout if isinstance(layout, Rows) else WHOLE
+        return layout if _is_per_shard(layout) else WHOLE
 
     def fits(self, value: Value, layout: Need) -> bool:
         if not isinstance(layout, Rows | Partial):
@@ -148,7 +149,7 @@ class _Planner:
         return value.is_opaque or not value.is_static or any(d % rows == 0 for d in value.dims)
 
     def _choose(self, node: Node) -> Split | None:
-        if any(isinstance(self.layout(value), Rows) for value in node.inputs):
+        if any(_is_per_shard(self.layout(value)) for value in node.inputs):
             scored = [(self._agreement(node, split), split) for split in self._splits(node)]
             score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
             return best if score else None
@@ -165,7 +166,7 @@ class _Planner:
         return sum(
             value.nbytes + 1
             for value, need in split.needs(node)
-            if isinstance(need, Rows) and need == self.layout(value)
+            if _is_per_shard(need) and need == self.layout(value)
         )
 
     def _pass_partial_sums(self, node: Node) -> Split | None:
@@ -232,13 +233,21 @@ class _Planner:
 
     def _split_branch(self, node: Node) -> Split:
         planners = [self._block(program) for program in node.blocks]
-        results = [
-            _divided([p.layout(p.plan.program.outputs[index]) for p in planners], Rows | Partial)
-            for index in range(len(node.outputs))
-        ]
-        blocks = tuple(planner.trace_demands(results) for planner in planners)
+        results: list[list[Layout]] = []  # for each of the op's outputs, its layout in each branch
+        for index, output in enumerate(node.outputs[: len(node.op.outputs)]):
+            own = [planner.layout(planner.plan.program.outputs[index]) for planner in planners]
+            # In a loop, the gradient gets the optional from a list and not branch by branch.
+            is_seen_by_branch = output.by_branch and self.outer is None
+            results.append(own if is_seen_by_branch else [_divided(own, Rows | Partial)] * 2)
+        blocks = tuple(
+            planner.trace_demands([layouts[index] for layouts in results])
+            for index, planner in enumerate(planners)
+        )
+        outputs = [one if one == other else PRIVATE for one, other in results]
+        for output, layouts in zip(node.outputs, results, strict=False):
+            outputs += layouts if output.by_branch else []
         return Split(
-            [WHOLE], list(map(_per_shard, results)), operands=node.inputs[:1], blocks=blocks
+            [WHOLE], list(map(_per_shard, outputs)), operands=node.inputs[:1], blocks=blocks
         )
 
     def trace_demands(self, results: list[Layout]) -> Plan:
@@ -308,6 +317,10 @@ class _Planner:
             possible = need == WHOLE or _follows_from_whole(need)
         if not possible:
             raise _MustRunWhole(user)
+
+
+def _is_per_shard(layout: Need) -> bool:
+    return isinstance(layout, Rows) or layout == PRIVATE
 
 
 def _follows_from_whole(need: Layout) -> bool:

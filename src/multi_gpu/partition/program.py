@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -12,6 +13,7 @@ from multi_gpu.partition.folding import fold_node, fold_query, folded, truth
 from multi_gpu.partition.inference import either_item, infer
 from multi_gpu.partition.stated_shapes import StatedShapes
 from multi_gpu.partition.values import BRANCHES, LOOPS, Node, Program, Value
+from multi_gpu.partition.versions import Versions
 
 _BRANCH_ATTRS = ("then_branch", "else_branch")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -22,14 +24,15 @@ def read_program(
     parameters: Sequence[tf.Tensor] | None = None,
     arguments: Sequence[tf.Tensor] = (),
     stated: StatedShapes | None = None,
+    device_type: str = "CPU",
 ) -> Program:
     """The program of a traced function, whose inputs are `parameters` or the graph's own.
 
     The first inputs take on what is known of `arguments`, which may be more than the trace knew.
     Control edges are dropped: nodes stay in program order, from which `tf.function` orders the
-    stateful ones again.
+    stateful ones again. Functions with a version for `device_type` are read in that version.
     """
-    reader = _Reader(stated=stated)
+    reader = _Reader(stated=stated, versions=Versions(device_type))
     inputs = [Value(tensor, tensor.shape) for tensor in parameters or graph.inputs]
     known = list(inputs)
     for index, tensor in enumerate(arguments):
@@ -41,11 +44,18 @@ def read_program(
 
 
 class _Reader:
-    def __init__(self, outer: _Reader | None = None, stated: StatedShapes | None = None) -> None:
+    def __init__(
+        self,
+        outer: _Reader | None = None,
+        stated: StatedShapes | None = None,
+        versions: Versions | None = None,
+    ) -> None:
         self.nodes: list[Node] = []
         self.custom_gradients: list[str] = outer.custom_gradients if outer else []
         self._outer = outer
         self._stated = stated or {}
+        # None in a loop or branch, whose intermediates reach the gradient in lists and optionals.
+        self._versions = versions
         self._made_here: set[Value] = set()
         self._scratch: tf.Graph = outer._scratch if outer else tf.Graph()
 
@@ -80,7 +90,9 @@ class _Reader:
             return answers
         shapes = [value.shape for value in inputs]
         if kind in _CALLS and not graphs.function_flags(op, "f") & {"_XlaMustCompile", "_noinline"}:
-            return self.read(graphs.function_graph(op, "f", shapes), inputs, f"{name}/")
+            results = self.read(graphs.function_graph(op, "f", shapes), inputs, f"{name}/")
+            inline = functools.partial(self.read, prefix=f"{name}/swapped/")
+            return self._versions.swap(op, inputs, results, inline) if self._versions else results
         if kind in BRANCHES and (taken := truth(inputs[0])) is not None:
             branch = graphs.function_graph(op, _BRANCH_ATTRS[not taken], shapes[1:])
             return self.read(branch, inputs[1:], f"{name}/")
@@ -119,8 +131,8 @@ class _Reader:
                 output.narrow(result.shape)
 
     def _read_branches(self, node: Node) -> None:
-        operands = node.inputs[1:]
-        for attr in _BRANCH_ATTRS:
+        for index, attr in enumerate(_BRANCH_ATTRS):
+            operands = [value.in_branch(node.inputs[0], index) for value in node.inputs[1:]]
             branch = graphs.function_graph(node.op, attr, [value.shape for value in operands])
             node.blocks.append(self._read_block(branch, operands, [], node.name))
         first, second = (block.outputs for block in node.blocks)
@@ -129,6 +141,12 @@ class _Reader:
             output.contents = one.contents.either(other.contents)
             if one.is_static and one.shape == other.shape:
                 output.shape = one.shape
+            if one.item or other.item:
+                output.by_branch = tuple(
+                    Value(output.source, output.shape, node, item=own.item, contents=own.contents)
+                    for own in (one, other)
+                )
+        node.outputs += [view for output in node.outputs for view in output.by_branch]
 
     def _read_loop(self, node: Node) -> list[Value]:
         """Suppose that each turn leaves the state as the first found it, until that holds."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -52,6 +52,8 @@ class Value:
     contents: Contents = field(default_factory=Contents)
     # Whether it follows from constants alone.
     is_known: bool = False
+    # Both branches of an `If` keep intermediates in the same optionals: what each leaves in this.
+    by_branch: tuple[Value, ...] = ()
 
     @property
     def dtype(self) -> tf.DType:
@@ -90,6 +92,11 @@ class Value:
         is_numbers = self.dtype.is_numeric or self.dtype.is_bool
         return is_numbers and self.is_static and math.prod(self.dims) <= _SMALL_SIZE
 
+    def in_branch(self, condition: Value, branch: int) -> Value:
+        """This value as a branch sees it, which knows the way that `condition` went."""
+        is_decided = self.by_branch and self.node and self.node.inputs[0] is condition
+        return self.by_branch[branch] if is_decided else self
+
     def narrow(self, shape: tf.TensorShape) -> None:
         """Add what `shape` says. Shapes clash only in a branch or loop that is never entered."""
         if self.shape.is_compatible_with(shape):
@@ -125,6 +132,11 @@ class Node:
 
     def attr(self, name: str) -> Any:
         return self.op.get_attr(name)
+
+    def with_views(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """The op's tensors, lined up with `outputs`, which end with those of `by_branch`."""
+        pairs = zip(self.outputs, tensors, strict=False)
+        return [*tensors, *(tensor for value, tensor in pairs for _ in value.by_branch)]
 
     def walk(self) -> Iterator[Node]:
         """The ops that do this node's work: itself, or those in its blocks."""

@@ -178,3 +178,20 @@ def test_a_branchs_gradient_gets_its_own_intermediates_and_not_the_others(sign, 
         return model, handle.fit(x, y, batch_size=7, shuffle=False, verbose=0).history
 
     assert_wrapping_changes_nothing(scenario)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_branches_with_products_of_other_shapes_are_divided(sign):
+    def through(x, width):
+        kernel = tf.constant(Draw(4).normal(width))
+        return lambda: tf.tanh(tf.sin(x @ kernel) @ tf.transpose(kernel))
+
+    def branched(x):
+        return tf.cond(sign * tf.reduce_sum(x * x) > 0, through(x, 2), through(x, 5))
+
+    def scenario(wrap):
+        model, draw = compiled(sandwich(Apply(branched))), Draw(11)
+        handle, x, y = wrap(model), draw.normal(3), draw.normal(2)
+        return model, handle.fit(x, y, batch_size=7, shuffle=False, verbose=0).history
+
+    assert_wrapping_changes_nothing(scenario)

@@ -58,11 +58,12 @@ def looped(x, axis, random):
 
 
 def branched(x, axis, random):
-    inner = random.choice([reduced, sliced])
     seed = random.integers(1000)
 
     def branch(scale):
-        return lambda: inner(scale * x, axis, np.random.default_rng(seed))
+        # The two differ, since their gradients keep intermediates in the same places.
+        inner, own_seed = random.choice([reduced, sliced, gathered]), random.integers(1000)
+        return lambda: x + tf.reduce_mean(inner(scale * x, axis, np.random.default_rng(own_seed)))
 
     # A draw keeps the condition from being folded away, and depends on no row.
     return tf.cond(tf.random.stateless_uniform((), (seed, 0)) > 0.5, branch(1.0), branch(-2.0))

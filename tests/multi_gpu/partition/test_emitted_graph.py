@@ -12,6 +12,7 @@ from tensorflow.python.framework import config
 from multi_gpu import to_multi_gpu, weights_sha256
 from multi_gpu.compat import KERAS_3, graphs, keras
 from multi_gpu.devices import local_name
+from multi_gpu.sharding import Sharding
 
 X, Y = np.random.default_rng(0).normal(size=(2, 12, 5, 4)).astype("float32")
 
@@ -99,16 +100,25 @@ def test_no_all_reduce_starts_before_every_shard_and_assertion_is_through(all_de
         assert any("Assert" in op.name for op in before)
 
 
-@pytest.mark.skipif(not KERAS_3, reason="Keras 2 leaves the choice of cuDNN to Grappler")
+@pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("layer", ["GRU", "LSTM"])
-def test_each_device_gets_its_own_cudnn_ops(all_devices, monkeypatch, layer):
-    model = compiled(getattr(keras.layers, layer)(4, return_sequences=True), jit_compile=False)
-    monkeypatch.setattr(
-        sys.modules["keras.src.backend.tensorflow.rnn"], "_is_gpu_available", lambda: True
-    )
+@pytest.mark.filterwarnings("error::multi_gpu.UnsplitWarning")
+def test_each_device_gets_its_own_cudnn_ops(all_devices, monkeypatch, layer, masked):
+    recurrent = getattr(keras.layers, layer)(4, return_sequences=True)
+    model = compiled(*[keras.layers.Masking()] * masked, recurrent, jit_compile=False)
+    monkeypatch.setattr(Sharding, "device_type", "GPU")
+    if KERAS_3:
+        backend = sys.modules["keras.src.backend.tensorflow.rnn"]
+        monkeypatch.setattr(backend, "_is_gpu_available", lambda: True)
     ops = step_ops(to_multi_gpu(model, all_devices))
-    for op_type in ("CudnnRNNV3", "CudnnRNNBackpropV3"):
-        assert len({op.device for op in ops if op.type == op_type}) == all_devices
+    found = Counter(
+        (op.device, "Backprop" in inner.op)
+        for op in ops
+        for inner in graphs.definitions_within(op)
+        if inner.op.startswith("CudnnRNN")
+    )
+    assert list(found.values()) == [1] * 2 * all_devices
+    assert not any("While" in op.type for op in ops)
 
 
 @pytest.fixture

@@ -5,13 +5,19 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.layout import COPIES, WHOLE, Need, Rows, Sizes, Split
+from multi_gpu.partition.layout import COPIES, PRIVATE, WHOLE, Layout, Need, Rows, Sizes, Split
 from multi_gpu.partition.rules.registry import axes_of, rule
-from multi_gpu.partition.values import Node
+from multi_gpu.partition.values import Node, Value
 from multi_gpu.sharding import Shard
 
-# The element shapes that these take or give have no static shape themselves, and are not used.
-WITH_UNKNOWN_SHAPES = ("TensorListReserve", "EmptyTensorList", "TensorListElementShape")
+# These take or give an element shape that is not used, or an item that may be scratch data.
+WITH_UNKNOWN_SHAPES = (
+    "TensorListReserve",
+    "EmptyTensorList",
+    "TensorListElementShape",
+    "OptionalFromValue",
+    "OptionalGetValue",
+)
 
 
 @rule("TensorListReserve EmptyTensorList")
@@ -75,8 +81,8 @@ def _element_shape(node: Node) -> Iterator[Split]:
 @rule("OptionalNone OptionalFromValue")
 def _new_optional(node: Node) -> Iterator[Split]:
     if len(node.inputs) <= 1:
-        for axis in axes_of((node.inputs or node.outputs)[0]):
-            yield Split([Rows(axis)] * len(node.inputs), [Rows(axis)])
+        for layout in _layouts_of((node.inputs or node.outputs)[0]):
+            yield Split([layout] * len(node.inputs), [layout])
 
 
 @rule("OptionalGetValue")
@@ -88,5 +94,11 @@ def _optional_value(node: Node) -> Iterator[Split]:
         )
 
     if len(node.outputs) == 1:
-        for axis in axes_of(node.outputs[0]):
-            yield Split([Rows(axis)], [Rows(axis)], value_of_any_shape)
+        for layout in _layouts_of(node.outputs[0]):
+            yield Split([layout], [layout], value_of_any_shape)
+
+
+def _layouts_of(item: Value) -> list[Layout]:
+    """What an optional can hold: rows, or scratch data of any shape, such as cuDNN's."""
+    rows = axes_of(item) if item.is_static or item.is_opaque else ()
+    return [*map(Rows, rows), PRIVATE]
