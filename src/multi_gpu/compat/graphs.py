@@ -1,7 +1,7 @@
 """TensorFlow's private graph machinery."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -98,12 +98,15 @@ def called_graphs(op: tf.Operation) -> list[tf.Graph]:
         return list(map(function_def_to_graph.function_def_to_graph, functions))
 
 
-def definitions_within(op: tf.Operation) -> Iterator[Any]:
-    """The NodeDefs of `op` and of all that it runs with TensorFlow's kernels, rather than XLA's."""
+def definitions_within(op: tf.Operation, through: Container[str] | None = None) -> Iterator[Any]:
+    """The NodeDefs of `op` and of all that it runs with TensorFlow's kernels, rather than XLA's.
+
+    With `through`, only ops of those types are looked into.
+    """
     pending = [op.node_def]
     while pending:
         yield (node := pending.pop())
-        for name in _called_names(node):
+        for name in _called_names(node) if through is None or node.op in through else ():
             function = definition(op.graph, name)
             if "_XlaMustCompile" not in _flags(function):
                 pending += function.node_def

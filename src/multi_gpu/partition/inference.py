@@ -24,8 +24,8 @@ def either_item(one: Value | None, other: Value | None) -> Value | None:
     """What holds of an item whichever branch stored it: both keep theirs in the same optionals."""
     if one is None or other is None:
         return one or other
-    constants = [np.asarray(item.constant) for item in (one, other) if is_small_constant(item)]
-    if len(constants) == 2 and one.dtype == other.dtype and np.array_equal(*constants):
+    comparable = is_small_constant(one) and is_small_constant(other) and one.dtype == other.dtype
+    if comparable and np.array_equal(np.asarray(one.constant), np.asarray(other.constant)):
         return one
     return Value(
         one.source,

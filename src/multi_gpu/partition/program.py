@@ -12,11 +12,10 @@ from multi_gpu.partition.expansions import expansion_of
 from multi_gpu.partition.folding import fold_node, fold_query, folded, truth
 from multi_gpu.partition.inference import either_item, infer
 from multi_gpu.partition.stated_shapes import StatedShapes
-from multi_gpu.partition.values import BRANCHES, LOOPS, Node, Program, Value
+from multi_gpu.partition.values import BRANCHES, CALLS, LOOPS, Node, Program, Value
 from multi_gpu.partition.versions import Versions
 
 _BRANCH_ATTRS = ("then_branch", "else_branch")
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 def read_program(
@@ -89,7 +88,7 @@ class _Reader:
         if (answers := fold_query(op, inputs)) is not None:
             return answers
         shapes = [value.shape for value in inputs]
-        if kind in _CALLS and not graphs.function_flags(op, "f") & {"_XlaMustCompile", "_noinline"}:
+        if kind in CALLS and not graphs.function_flags(op, "f") & {"_XlaMustCompile", "_noinline"}:
             results = self.read(graphs.function_graph(op, "f", shapes), inputs, f"{name}/")
             inline = functools.partial(self.read, prefix=f"{name}/swapped/")
             return self._versions.swap(op, inputs, results, inline) if self._versions else results
@@ -110,7 +109,7 @@ class _Reader:
             self._read_branches(node)
         else:
             infer(node, self._scratch)
-            if kind in _CALLS:
+            if kind in CALLS:
                 self._learn_from_callee(node)
             if (stand_ins := fold_node(node)) is not None:
                 return stand_ins

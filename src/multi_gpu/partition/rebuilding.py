@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.values import BRANCHES, LOOPS
+from multi_gpu.partition.values import BRANCHES, CALLS, LOOPS
 
 _SWITCHES = ("Case", "StatelessCase")
+# Other ops run functions too, as tf.data's do, but in ways of their own.
+REBUILDABLE = (*CALLS, *LOOPS, *BRANCHES, *_SWITCHES)
 Copy = Callable[[tf.Operation, Sequence[tf.Tensor], str], list[tf.Tensor]]
 
 
@@ -22,7 +24,7 @@ def rebuild(
     ]
     if op.type in LOOPS:
         return _loop(op, inputs, *runs)
-    if op.type not in (*BRANCHES, *_SWITCHES):
+    if op.type in CALLS:
         return runs[0](inputs)
     choice, *operands = inputs
     branches = [functools.partial(run, operands) for run in runs]

@@ -6,14 +6,14 @@ variable that the graphs share, and the op's stateless twin draws the same numbe
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.rebuilding import rebuild
+from multi_gpu.partition.rebuilding import REBUILDABLE, rebuild
 from multi_gpu.partition.values import Program
 
 _SAMPLERS = {
@@ -28,24 +28,28 @@ _HAVE_TWINS = {*_SAMPLERS, _SHUFFLE}
 _RESERVED = 256
 
 
-def _seeded_ops(op: tf.Operation) -> Iterator[Any]:
+def _seeded_ops(op: tf.Operation, through: Container[str] | None = None) -> Iterator[Any]:
     """The definitions of `op` and of those inside it that have a seed."""
-    for inner in graphs.definitions_within(op) if graphs.is_stateful(op) else ():
+    for inner in graphs.definitions_within(op, through) if graphs.is_stateful(op) else ():
         if any(name in inner.attr and inner.attr[name].i for name in ("seed", "seed2")):
             yield inner
 
 
+def _replaceable(op: tf.Operation) -> list[Any]:
+    return [inner for inner in _seeded_ops(op, REBUILDABLE) if inner.op in _HAVE_TWINS]
+
+
 def has_stream(op: tf.Operation) -> bool:
-    return any(inner.op in _HAVE_TWINS for inner in _seeded_ops(op))
+    return bool(_replaceable(op))
 
 
 def restarting_draws(program: Program) -> list[str]:
-    """Seeded ops that have no twin, so that their position stays in their kernel."""
+    """Seeded ops that no twin can replace, so that their position stays in their kernel."""
     return [
         inner.name
         for node in program.nodes
         for inner in _seeded_ops(node.op)
-        if inner.op not in _HAVE_TWINS
+        if inner not in _replaceable(node.op)
     ]
 
 

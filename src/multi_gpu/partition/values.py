@@ -15,6 +15,7 @@ from multi_gpu.compat import graphs
 
 LOOPS = ("While", "StatelessWhile")
 BRANCHES = ("If", "StatelessIf")
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _SAMPLERS = ("Multinomial", "TruncatedNormal", "TruncatedNormalV2", "Shuffle")
 _INDEX_TYPES = (tf.int32, tf.int64, tf.bool)
 _SMALL_SIZE = 64

@@ -96,13 +96,24 @@ def poisson(shape):
     return tf.random.poisson(shape, 3.0, seed=5)
 
 
+def in_a_dataset(shape):
+    def add_noise(total, _):
+        return total + tf.random.uniform(tf.shape(total), seed=5)
+
+    return tf.data.Dataset.range(3).reduce(tf.zeros(shape), add_noise)
+
+
 @pytest.mark.parametrize(
-    "draw",
-    [poisson, lambda shape: tf.switch_case(shape[0] % 2, [lambda: poisson(shape)] * 2)],
-    ids=["alone", "in a branch"],
+    ("draw", "name"),
+    [
+        (poisson, "Poisson"),
+        (lambda shape: tf.switch_case(shape[0] % 2, [lambda: poisson(shape)] * 2), "Poisson"),
+        (in_a_dataset, "Uniform"),
+    ],
+    ids=["alone", "in a branch", "in a dataset"],
 )
-def test_a_stream_that_cannot_go_on_is_named(draw):
+def test_a_stream_that_cannot_go_on_is_named(draw, name):
     parallel = to_multi_gpu(Noisy(draw), 1)
-    with pytest.warns(RetraceWarning, match="Poisson.* random stream"):
+    with pytest.warns(RetraceWarning, match=f"{name}.* random stream"):
         for rows in (4, 3, 2):
             parallel.predict_on_batch(np.zeros((rows, 3), "float32"))
