@@ -217,6 +217,13 @@ def test_any_subscript_follows_its_axes(entries, ellipsis_at):
     assert "StridedSliceGrad" in check_splits(lambda x: x[tuple(entries)], IMAGES)
 
 
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(st.builds(slice, bounds, bounds), st.builds(slice, bounds, bounds), st.booleans())
+def test_a_crops_gradient_is_padded_at_the_right_places(first, second, from_the_back):
+    entries = (..., first, second) if from_the_back else (slice(None), first, second)
+    assert "StridedSliceGrad" in check_splits(lambda x: x[entries], IMAGES)
+
+
 def test_a_wrong_rule_is_caught(monkeypatch):
     monkeypatch.setitem(RULES, "Max", lambda node: [Split([Rows(0), WHOLE], [SUM])])
     with pytest.raises(AssertionError, match="Max"):

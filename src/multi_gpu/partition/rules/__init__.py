@@ -1,11 +1,11 @@
 """Which ops can run shard by shard, and how. An op without a rule runs whole, which is exact."""
 
 from multi_gpu.partition.layout import Split
-from multi_gpu.partition.rules import arithmetic, draws, lists, networks, shapes
+from multi_gpu.partition.rules import arithmetic, draws, lists, networks, shapes, slices
 from multi_gpu.partition.rules.registry import RULES, NotStaticError
 from multi_gpu.partition.values import Node
 
-__all__ = ["RULES", "arithmetic", "draws", "lists", "networks", "shapes", "splits_of"]
+__all__ = ["RULES", "arithmetic", "draws", "lists", "networks", "shapes", "slices", "splits_of"]
 
 
 def splits_of(node: Node) -> list[Split]:

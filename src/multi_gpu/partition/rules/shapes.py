@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from multi_gpu.partition.layout import SUM, WHOLE, Need, Rows, Sizes, Split
 from multi_gpu.partition.rules.arithmetic import broadcast_need
-from multi_gpu.partition.rules.registry import axes_of, integers, named_axes, rule
-from multi_gpu.partition.values import Node, Value
+from multi_gpu.partition.rules.registry import axes_of, named_axes, rule
+from multi_gpu.partition.values import Node
 from multi_gpu.sharding import Shard
 
 
@@ -92,45 +92,6 @@ def _pad(node: Node) -> Iterator[Split]:
 def _slice(node: Node) -> Iterator[Split]:
     for axis in _unchanged_axes(node):
         yield Split([Rows(axis), WHOLE, Sizes(node.outputs[0].dims, axis)], [Rows(axis)])
-
-
-def _axes_taken_whole(node: Node, full: Value, part: Value) -> Iterator[tuple[int, int]]:
-    """The axes that a strided slice passes on in order, as positions in `full` and in `part`."""
-    strides = integers(node.inputs[3])
-    ellipsis, new_axes, shrunk = (
-        node.attr(f"{name}_mask") for name in ("ellipsis", "new_axis", "shrink_axis")
-    )
-    if not ellipsis:
-        ellipsis, strides = 1 << len(strides), [*strides, 1]
-    explicit = sum(not (ellipsis | new_axes) >> entry & 1 for entry in range(len(strides)))
-    old = new = 0
-    for entry, stride in enumerate(strides):
-        if ellipsis >> entry & 1:
-            for _ in range(full.rank - explicit):
-                yield old, new
-                old, new = old + 1, new + 1
-        elif new_axes >> entry & 1:
-            new += 1
-        elif shrunk >> entry & 1:
-            old += 1
-        else:
-            # Bounds that cover the batch are clamped to cover a shard.
-            if stride == 1 and full.dims[old] == part.dims[new]:
-                yield old, new
-            old, new = old + 1, new + 1
-
-
-@rule("StridedSlice")
-def _strided_slice(node: Node) -> Iterator[Split]:
-    for old, new in _axes_taken_whole(node, node.inputs[0], node.outputs[0]):
-        yield Split([Rows(old), WHOLE, WHOLE, WHOLE], [Rows(new)])
-
-
-@rule("StridedSliceGrad")
-def _strided_slice_gradient(node: Node) -> Iterator[Split]:
-    full = node.outputs[0]
-    for old, new in _axes_taken_whole(node, full, node.inputs[4]):
-        yield Split([Sizes(full.dims, old), WHOLE, WHOLE, WHOLE, Rows(new)], [Rows(old)])
 
 
 @rule("Tile")
