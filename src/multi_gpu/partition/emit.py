@@ -247,6 +247,9 @@ def _copy_node(node: Node, inputs: list[tf.Tensor], name: str) -> list[tf.Tensor
         if len(inputs) > 2:
             with tf.name_scope(name):
                 return [ordered_sum(inputs)]
+    if node.type == "BiasAddGrad":
+        # oneDNN would fuse it into the kernel's gradient, which then takes much longer than both.
+        inputs = [barrier(inputs[0])]
     return graphs.copy_op(node.op, inputs, name)
 
 
