@@ -75,14 +75,14 @@ def test_time_to_the_first_step(benchmark, process, record, model):
 
 
 def alone(process, way, model, rows, devices, shards=4):
-    """Step time and memory of one contestant in a process of its own."""
+    """The memory of one contestant in a process of its own."""
     with process(devices, onednn=True) as call:
         before = call("peak_bytes")
         call("start", way, model, rows, devices, shards)
-        seconds = statistics.median(call("step_seconds", way, 1) for _ in range(3))
+        call("step_seconds", way, 3)
         peak = call("peak_bytes")
     assert peak > before
-    return {"seconds": seconds, "peak": peak, "growth": peak - before, "simulated": call.simulated}
+    return {"peak": peak, "growth": peak - before, "simulated": call.simulated}
 
 
 @each_model
@@ -97,15 +97,22 @@ def test_peak_memory(benchmark, process, record, model):
     record(plain["simulated"], plain_mb=plain["peak"] / 1e6, **ratios)
 
 
-def test_ten_times_the_rows(benchmark, process, record):
-    small, large = benchmark.pedantic(
-        lambda: [alone(process, "fixed", "mnist_cnn", rows, 4) for rows in (ROWS, 10 * ROWS)]
-    )
-    record(
-        small["simulated"],
-        time=large["seconds"] / small["seconds"],
-        memory=large["growth"] / small["growth"],
-    )
+@pytest.mark.parametrize("model", ["mnist_cnn", "gru"])
+@pytest.mark.parametrize("way", ["plain", "fixed"])
+def test_ten_times_the_rows(benchmark, process, record, way, model):
+    """Each size has a process of its own, for the sake of its memory, and the two take turns."""
+    with process(4, onednn=True) as small, process(4, onednn=True) as large:
+        before = small("peak_bytes"), large("peak_bytes")
+        small("start", way, model, ROWS, 4)
+        large("start", way, model, 10 * ROWS, 4)
+        ratios = []
+        benchmark.pedantic(
+            lambda: ratios.append(large("step_seconds", way, 1) / small("step_seconds", way, 10)),
+            rounds=15,
+        )
+        memory = (large("peak_bytes") - before[1]) / (small("peak_bytes") - before[0])
+    assert memory > 1
+    record(small.simulated, time=statistics.median(ratios), memory=memory)
 
 
 def test_shards_on_one_device_share_memory(benchmark, process, record):
