@@ -247,8 +247,9 @@ def _copy_node(node: Node, inputs: list[tf.Tensor], name: str) -> list[tf.Tensor
         if len(inputs) > 2:
             with tf.name_scope(name):
                 return [ordered_sum(inputs)]
-    if node.type == "BiasAddGrad":
+    if node.type == "BiasAddGrad" and "CPU" in inputs[0].device:
         # oneDNN would fuse it into the kernel's gradient, which then takes much longer than both.
+        # On a GPU, a barrier would cost a change of the tensor's layout.
         inputs = [barrier(inputs[0])]
     return graphs.copy_op(node.op, inputs, name)
 
