@@ -170,12 +170,12 @@ class _ShardedCall:
         program = self._tracer.read(source, parameters=parameters)
         if self._setting.twice_differentiable and program.custom_gradients:
             raise _CustomGradientError(program.custom_gradients[0])
+        emitter = self._tracer.start(source, program, inputs, batch_rows(arguments) or 1)
         count = len(_tensors(trace.results))
         split = next(
             (i for i, node in enumerate(program.nodes) if node.name == _BACKWARD_STARTS),
             len(program.nodes),
         )
-        emitter = self._tracer.start(source, program, inputs, batch_rows(arguments) or 1)
         with graphs.unrecorded():
             emitter.run(program.nodes[:split])
         results = [emitter.whole(value) for value in program.outputs[:count]]

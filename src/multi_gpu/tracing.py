@@ -12,6 +12,7 @@ import tensorflow as tf
 from multi_gpu.compat import graphs
 from multi_gpu.compat.models import move_variable
 from multi_gpu.errors import RetraceWarning, UnsplitWarning
+from multi_gpu.partition.broadcasts import defer_broadcasts
 from multi_gpu.partition.emit import Emitter
 from multi_gpu.partition.exchange import Exchange
 from multi_gpu.partition.plan import Plan, make_plan
@@ -88,6 +89,7 @@ class Tracer:
         self._count_trace(program)
         captured = graphs.capture(source)
         given = len(program.inputs) - len(captured)
+        defer_broadcasts(program)
         plan = make_plan(program, program.inputs[:given], rows, self.xla)
         exchange = Exchange(self.sharding, rows, self._all_reduce)
         if len(exchange.shards) > 1:

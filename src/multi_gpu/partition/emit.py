@@ -244,7 +244,7 @@ def _copy_node(node: Node, inputs: list[tf.Tensor], name: str) -> list[tf.Tensor
     if node.type in _ADDITIONS and node.outputs[0].dtype.is_floating:
         # Keep Grappler from merging chains of additions into an AddN, whose order is not fixed.
         inputs = [barrier(term) if term.op.type in _ADDITIONS else term for term in inputs]
-        if len(inputs) > 2:
+        if node.type == "AddN":
             with tf.name_scope(name):
                 return [ordered_sum(inputs)]
     if node.type == "BiasAddGrad" and "CPU" in inputs[0].device:

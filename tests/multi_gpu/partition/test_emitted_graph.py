@@ -67,6 +67,15 @@ def test_the_more_devices_send_a_gradient_the_sooner_all_reduce_takes_over(n_gpu
     assert any(op.type in ("CollectiveReduceV2", "NcclAllReduce") for op in ops) == (n_gpus > 2)
 
 
+def test_batch_norms_gradient_tiles_nothing_to_the_size_of_the_activations(all_devices):
+    dense = keras.layers.Dense
+    model = compiled(dense(7), keras.layers.BatchNormalization(), dense(4))
+    ops = step_ops(to_multi_gpu(model, all_devices))
+    made = {op.type for op in ops if op.outputs and op.outputs[0].shape[1:] == (5, 7)}
+    assert "Mul" in made
+    assert made.isdisjoint({"Tile", "BroadcastTo", "RealDiv"})
+
+
 def test_a_failed_assertion_changes_no_weight_and_training_goes_on(all_devices):
     def checked(x):
         with tf.control_dependencies([tf.debugging.assert_less(x, 100.0)]):
