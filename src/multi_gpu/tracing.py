@@ -84,7 +84,10 @@ class Tracer:
     def start(
         self, source: Any, program: Program, arguments: list[tf.Tensor], rows: int
     ) -> Emitter:
-        """Plan a program, and bind its inputs to `arguments` and to what `source` has captured."""
+        """Plan a program, and bind its inputs to `arguments` and to what `source` has captured.
+
+        This rewrites `program.nodes`, so take positions in it only afterwards.
+        """
         rows = max(rows, 1)
         self._count_trace(program)
         captured = graphs.capture(source)
