@@ -7,7 +7,9 @@ from pathlib import Path
 import nox
 
 ROOT = Path(__file__).parent
-uv_variables = runpy.run_path(str(ROOT / "src/gpu_matrix/index_settings.py"))["uv_variables"]
+uv_variables = runpy.run_path(str(ROOT / "src/gpu_matrix/software/index_settings.py"))[
+    "uv_variables"
+]
 
 nox.needs_version = ">=2024.3.2"
 nox.options.default_venv_backend = "uv|virtualenv"
@@ -47,6 +49,14 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def oldest(session: nox.Session) -> None:
+    """Run the wrapper's fast tests on the matrix's oldest TensorFlow, which has Keras 2."""
+    install(session, "--no-deps", "-r", str(min(ROOT.glob("ci/locks/tf*-cpu.txt"))))
+    install(session, "--no-deps", "-e", ".")
+    session.run("pytest", "tests/multi_gpu", *(session.posargs or ["-m", "fast"]))
+
+
+@nox.session
 def speed(session: nox.Session) -> None:
     """Time the wrapper against plain Keras and MirroredStrategy."""
     install_with_tensorflow(session)
@@ -55,15 +65,16 @@ def speed(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style, formatting and types."""
+    """Check style, formatting, types and the layers of the packages."""
     install(session, "-e", ".[lint]")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session
 def lock(session: nox.Session) -> None:
     """Refresh the hash-locked requirements under ci/locks."""
     install(session, "-e", ".")
-    session.run("python", "-m", "gpu_matrix.locks")
+    session.run("python", "-m", "gpu_matrix.software.locks")

@@ -11,7 +11,7 @@ from scipy import stats
 
 import multi_gpu
 from multi_gpu_bench.cell.spec import CellSpec, WorkloadSpec
-from multi_gpu_bench.workloads import load_workload
+from multi_gpu_bench.cell.workloads import load_workload
 
 CONFIDENCE = 0.99
 

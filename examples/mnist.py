@@ -7,7 +7,7 @@ Without:        MULTI_GPU_SIMULATE=2 python examples/mnist.py
 from tensorflow import keras
 
 from multi_gpu import to_multi_gpu, verify
-from multi_gpu_bench import mnist
+from multi_gpu_bench.datasets import mnist
 
 digits = mnist.load_subset()  # Ships with the package, so there is nothing to download.
 x_train, x_test = mnist.scale(digits.x_train), mnist.scale(digits.x_test)

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, tests]
+        session: [lint, oldest, tests]
     steps:
       - uses: actions/checkout@v6
         with:

@@ -11,8 +11,8 @@ from itertools import permutations
 from pathlib import Path
 from statistics import median, stdev
 
-from gpu_matrix.comparison import compare
-from gpu_matrix.results import Summary, load_summary
+from gpu_matrix.formats.records import Summary, load_summary
+from gpu_matrix.results.comparison import compare
 
 PLANTED_SLOWDOWN = 1.2
 

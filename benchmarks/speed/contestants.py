@@ -11,10 +11,10 @@ import tensorflow as tf
 import multi_gpu
 from multi_gpu.compat import keras
 from multi_gpu.devices import available_devices, is_simulated
-from multi_gpu_bench import mnist_cnn
+from multi_gpu_bench.datasets.steady_input import without_autotuning
+from multi_gpu_bench.models import mnist_cnn
 from multi_gpu_bench.models.gru import build_gru
 from multi_gpu_bench.models.resnet56 import build_resnet56
-from multi_gpu_bench.steady_input import without_autotuning
 
 FIXED_SHARDS = 4
 TOKENS, VOCABULARY, WIDTH = 64, 1000, 128

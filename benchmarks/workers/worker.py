@@ -14,7 +14,8 @@ import tensorflow as tf  # noqa: E402
 
 from multi_gpu import to_multi_gpu  # noqa: E402
 from multi_gpu.compat import keras  # noqa: E402
-from multi_gpu_bench import mnist, mnist_cnn  # noqa: E402
+from multi_gpu_bench.datasets import mnist  # noqa: E402
+from multi_gpu_bench.models import mnist_cnn  # noqa: E402
 from multi_gpu_bench.models.resnet56 import build_resnet56  # noqa: E402
 
 

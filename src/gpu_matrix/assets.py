@@ -23,10 +23,15 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpu-matrix"
 
 
+class Hashed(str):
+    """A part of a digest that is given by its own SHA-256, in hexadecimal."""
+
+
 def digest(parts: Iterable[object]) -> str:
     """A SHA-256 of file contents (for paths) and plain values."""
     combined = hashlib.sha256()
     for part in parts:
         content = part.read_bytes() if isinstance(part, Path) else repr(part).encode()
-        combined.update(hashlib.sha256(content).digest())
+        own = bytes.fromhex(part) if isinstance(part, Hashed) else hashlib.sha256(content).digest()
+        combined.update(own)
     return combined.hexdigest()

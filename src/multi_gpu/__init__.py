@@ -1,5 +1,9 @@
 """Train a Keras model on N devices as it trains on one."""
 
+from multi_gpu_common import aliases
+
+aliases.install(__name__)  # before the imports, so that it sees them
+
 from multi_gpu.callbacks import CheckpointError, DeviceTensorBoard, ExactResume, ResumeWarning
 from multi_gpu.cluster import (
     ClusterError,
@@ -10,12 +14,12 @@ from multi_gpu.cluster import (
     join_cluster,
 )
 from multi_gpu.devices import simulate_devices, simulate_from_environment
+from multi_gpu.diagnostics.placement import PlacementReport, placement
+from multi_gpu.diagnostics.verify import VerificationReport, verify
 from multi_gpu.errors import DeviceError, RetraceWarning, UnsplitWarning
-from multi_gpu.inspection import PlacementReport, placement
-from multi_gpu.parallel_model import unwrap
+from multi_gpu.handles import unwrap
+from multi_gpu.model.wrapper import stateful_multi_gpu, to_multi_gpu
 from multi_gpu.reproducibility import make_reproducible, weights_sha256
-from multi_gpu.verification import VerificationReport, verify
-from multi_gpu.wrapper import stateful_multi_gpu, to_multi_gpu
 
 __all__ = [
     "CheckpointError",

@@ -7,9 +7,9 @@ from gpu_matrix.backends import images
 from gpu_matrix.backends.base import Backend
 from gpu_matrix.backends.containers import DockerBackend
 from gpu_matrix.backends.docker_engine import Engine
+from gpu_matrix.backends.gpus import Gpu
 from gpu_matrix.backends.venvs import VenvBackend
 from gpu_matrix.errors import HostError
-from gpu_matrix.gpus import Gpu
 
 
 def choose_backend(

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gpu_matrix.gpus import Gpu
-from gpu_matrix.installers import NO_SPACE, read_tail
-from gpu_matrix.locks import Software
-from gpu_matrix.results import BackendName, Status
+from gpu_matrix.backends.gpus import Gpu
+from gpu_matrix.formats.records import BackendName, Status
+from gpu_matrix.software.installers import NO_SPACE, read_tail
+from gpu_matrix.software.locks import Software
 
 _POLL_SECONDS = 0.25
 _NEARLY_FULL_BYTES = 2**16

@@ -12,10 +12,10 @@ from gpu_matrix import assets
 from gpu_matrix.backends import images
 from gpu_matrix.backends.base import Job, Mount, Poll
 from gpu_matrix.backends.docker_engine import ContainerSpec, Engine
+from gpu_matrix.backends.gpus import Gpu
 from gpu_matrix.errors import HostError
-from gpu_matrix.gpus import Gpu
-from gpu_matrix.locks import Software
-from gpu_matrix.results import BackendName
+from gpu_matrix.formats.records import BackendName
+from gpu_matrix.software.locks import Software
 
 OWNER_LABEL = "gpu-matrix.owner"
 NOBODY = 65534

@@ -14,7 +14,7 @@ from docker.types import DeviceRequest, Mount, Ulimit
 
 from gpu_matrix.backends.base import Exit
 from gpu_matrix.errors import DiskFullError, EngineLostError, HostError
-from gpu_matrix.installers import NO_SPACE, build_error
+from gpu_matrix.software.installers import NO_SPACE, build_error
 
 _REPLY_SECONDS = 120
 _BROKEN_CONNECTION = (requests.RequestException, urllib3.exceptions.HTTPError, ConnectionError)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from gpu_matrix import assets, installers, locks
+from gpu_matrix import assets
 from gpu_matrix.backends.docker_engine import Engine
 from gpu_matrix.errors import HostError
-from gpu_matrix.locks import Software
+from gpu_matrix.software import installers, locks
+from gpu_matrix.software.locks import Software
 
 OFFICIAL_BASE = "python:3.11-slim-bookworm"
 LOCAL_BASE = "gpu-matrix-base:local"

@@ -14,10 +14,11 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
-from gpu_matrix import assets, installers, locks
+from gpu_matrix import assets
 from gpu_matrix.backends.base import Exit, Job, Mount, Poll
-from gpu_matrix.locks import Software
-from gpu_matrix.results import BackendName
+from gpu_matrix.formats.records import BackendName
+from gpu_matrix.software import installers, locks
+from gpu_matrix.software.locks import Software
 
 # A stray TF_CONFIG, PYTHONPATH or KERAS_BACKEND must not reach a cell, and no secret need.
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "TZ", "USER")

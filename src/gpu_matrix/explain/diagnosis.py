@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from scipy.stats import binom
 
-from gpu_matrix.explain.formats import (
+from gpu_matrix.formats.explanation import (
     Cause,
     Comparison,
     Draw,

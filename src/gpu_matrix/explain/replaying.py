@@ -4,14 +4,16 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu_matrix.cells import Cell
 from gpu_matrix.errors import ExitCode, GpuMatrixError, InputError
 from gpu_matrix.explain import Limits, wording
 from gpu_matrix.explain.diagnosis import diagnose
-from gpu_matrix.explain.formats import EXPLANATION_FILE, CellReply, Comparison, Explanation
-from gpu_matrix.lab import Lab
-from gpu_matrix.results import Finding, Status, load, save, write_atomically
-from gpu_matrix.run_folder import EXPLANATIONS
+from gpu_matrix.formats.explanation import EXPLANATION_FILE, CellReply, Comparison, Explanation
+from gpu_matrix.formats.records import Finding, Status
+from gpu_matrix.formats.stored import load, save
+from gpu_matrix.matrix.cells import Cell
+from gpu_matrix.running.lab import Lab
+from gpu_matrix.running.run_folder import EXPLANATIONS
+from multi_gpu_common.files import write_atomically
 
 TEXT_FILE = "explanation.txt"
 _CELL_MODULE = "multi_gpu_bench.replay"

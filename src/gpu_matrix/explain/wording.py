@@ -1,6 +1,6 @@
 """An explanation in words, for the terminal and for the report."""
 
-from gpu_matrix.explain.formats import Cause, Explanation, Kind, Place
+from gpu_matrix.formats.explanation import Cause, Explanation, Kind, Place
 
 _MOST_CAUSES = 10
 _MOST_PLACES = 3

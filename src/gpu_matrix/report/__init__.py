@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from gpu_matrix.results import Summary, write_atomically
+from gpu_matrix.formats.records import Summary
+from multi_gpu_common.files import write_atomically
 
 HTML_FILE = "report.html"
 MARKDOWN_FILE = "summary.md"

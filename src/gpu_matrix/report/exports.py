@@ -7,8 +7,8 @@ from statistics import stdev
 
 import junitparser
 
+from gpu_matrix.formats.records import Status, Summary
 from gpu_matrix.report import layout, text
-from gpu_matrix.results import Status, Summary
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -49,7 +49,9 @@ def _test_case(entry: layout.Entry) -> junitparser.TestCase:
     return case
 
 
-def _result(kind: type, messages: list[str]) -> junitparser.junitparser.FinalResult:
+def _result(
+    kind: type[junitparser.junitparser.FinalResult], messages: list[str]
+) -> junitparser.junitparser.FinalResult:
     result = kind(messages[0].partition("\n")[0])
     result.text = "\n".join(messages)
     return result
@@ -109,7 +111,7 @@ def github_benchmark(summary: Summary) -> str:
             "name": f"{cell.id} epoch ({conditions})",
             "value": cell.median_epoch_seconds,
             "unit": "s",
-            "extra": f"{cell.metric} {text.metric(cell.accuracy, cell.metric)}, "
+            "extra": f"{cell.metric} {text.metric(cell.metric_value, cell.metric)}, "
             f"median of {text.count(len(cell.epoch_seconds), 'epoch')}",
         }
         if len(cell.epoch_seconds) > 1:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gpu_matrix.formats.records import CellResult, Finding, Status, Summary
 from gpu_matrix.report import text
-from gpu_matrix.results import CellResult, Finding, Status, Summary
 
 Outcome = Literal["pass", "fail", "skip"]
 
@@ -106,7 +106,7 @@ def table(summary: Summary) -> tuple[list[str], list[tuple[Entry, list[str]]]]:
             text.devices(cell),
             text.seconds(cell.median_epoch_seconds),
             text.ratio(cell.speedup),
-            text.metric(cell.accuracy, cell.metric),
+            text.metric(cell.metric_value, cell.metric),
             text.match(cell),
             entry.label,
         ]

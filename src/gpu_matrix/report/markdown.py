@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from gpu_matrix.formats.records import Summary
 from gpu_matrix.report import layout, text
-from gpu_matrix.results import Summary
 
 # GitHub drops a job summary of more than 1 MiB.
 _MOST_REASONS = 50

@@ -7,8 +7,8 @@ from urllib.parse import quote
 
 import jinja2
 
+from gpu_matrix.formats.records import CellResult, Summary
 from gpu_matrix.report import layout, plots, text
-from gpu_matrix.results import CellResult, Summary
 
 # Each costs about half a second; the grids and the CSV file cover the rest.
 MOST_PLOTTED_WORKLOADS = 6

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gpu_matrix.formats.records import Summary
 from gpu_matrix.report import layout, text
-from gpu_matrix.results import Summary
 
 _MOST_REASONS = 20
 _STYLES = {"pass": "", "fail": "red", "skip": "dim"}

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from gpu_matrix.results import CellResult, Summary
+from gpu_matrix.formats.records import CellResult, Summary
 
 BLANK = "-"
 SIMULATED_NOTE = (

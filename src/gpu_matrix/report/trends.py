@@ -8,7 +8,7 @@ from itertools import cycle
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from gpu_matrix.history import RUNS_FOLDER, Conditions, Entry, History, Point
+from gpu_matrix.formats.history import RUNS_FOLDER, Conditions, Entry, History, Point
 from gpu_matrix.report import page, plots
 
 MOST_TRENDS = 8

@@ -3,8 +3,10 @@
 import numpy as np
 from tensorflow import keras
 
+Rows = tuple[np.ndarray, np.ndarray]
 
-def build() -> tuple:
+
+def build() -> tuple[keras.Model, Rows, Rows]:
     """Return a compiled model, its training data and its test data.
 
     The data are (x, y) arrays or a batched tf.data.Dataset. Add a parameter named `data` to get
@@ -27,7 +29,7 @@ def build() -> tuple:
     return model, spirals(3000, seed=1), spirals(1000, seed=2)
 
 
-def spirals(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def spirals(rows: int, seed: int) -> Rows:
     """Points on three spiral arms, and the arm of each."""
     random = np.random.RandomState(seed)
     arm = random.randint(3, size=rows)

@@ -1,12 +1,12 @@
 """A folder of checkpoints that is valid at every instant, whenever its writer is killed."""
 
 import contextlib
-import fcntl
 import os
 import re
 import warnings
 from pathlib import Path
-from typing import IO
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from multi_gpu.callbacks.checkpoint import (
     CheckpointError,
@@ -15,9 +15,10 @@ from multi_gpu.callbacks.checkpoint import (
     ResumeWarning,
     verify,
 )
+from multi_gpu_common.files import write_atomically
 
 _NAME = re.compile(r"step-(\d+)-epoch-(\d+)\.npz")
-_PARTIAL = "writing.partial"
+_PARTIAL = ".step-*.partial"  # what a killed writer leaves
 _LOCK = ".lock"
 
 
@@ -25,29 +26,25 @@ class CheckpointFolder:
     def __init__(self, path: Path, keep: int) -> None:
         self.path = path
         self._keep = keep
-        self._lock: IO[bytes] | None = None
+        self._lock: BaseFileLock | None = None
 
     def open(self) -> None:
         """Takes the folder for this process. The system frees it if the process is killed."""
-        if self._lock is not None:
-            return
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / _LOCK).open("ab")
+            # One lock a process, so that a `fit` that raised does not shut the next one out.
+            self._lock = FileLock(
+                self.path.resolve() / _LOCK, timeout=0, thread_local=False, is_singleton=True
+            )
+            self._lock.acquire()
+        except Timeout:
+            raise CheckpointError(f"Another run is writing checkpoints in {self.path}.") from None
         except OSError as error:
             raise CheckpointError(f"Cannot write checkpoints in {self.path}: {error}") from error
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            lock.close()
-            raise CheckpointError(f"Another run is writing checkpoints in {self.path}.") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-        self._lock = lock
 
     def close(self) -> None:
         if self._lock is not None:
-            self._lock.close()
+            self._lock.release(force=True)
             self._lock = None
 
     def files(self) -> list[Path]:
@@ -82,25 +79,19 @@ class CheckpointFolder:
         return None
 
     def write(self, position: Position, content: bytes) -> None:
-        partial = self.path / _PARTIAL
+        name = f"step-{position.step:09d}-epoch-{position.epoch:04d}.npz"
         try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / f"step-{position.step:09d}-epoch-{position.epoch:04d}.npz")
+            write_atomically(self.path / name, content)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                partial.unlink()
             raise CheckpointError(
                 f"Could not write a checkpoint in {self.path}: {error}. Earlier ones are intact."
             ) from error
         self._sync_names()  # before anything older is deleted
-        for old in self.files()[: -self._keep]:
+        for old in (*self.files()[: -self._keep], *self.path.glob(_PARTIAL)):
             old.unlink()
 
     def clear(self) -> None:
-        for path in (*self.files(), self.path / _PARTIAL, self.path / _LOCK):
+        for path in (*self.files(), *self.path.glob(_PARTIAL), self.path / _LOCK):
             path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # it holds other files too
             self.path.rmdir()

@@ -22,6 +22,10 @@ from multi_gpu.cluster import current_cluster, is_chief
 from multi_gpu.compat import keras
 from multi_gpu.compat.collectives import global_seed
 from multi_gpu.compat.fit_loop import keep_random_state_in_variables, running_fit
+from multi_gpu.compat.types import (
+    Logs,
+    Nest,
+)
 from multi_gpu.devices import positive_count
 
 
@@ -33,7 +37,7 @@ class TrainingLoop(Protocol):
     epochs: int
     steps_per_epoch: int | None
     steps_per_execution: int
-    example: Any
+    example: Nest
 
     def skip_epochs(self, epoch: int, replay: bool) -> None: ...
 
@@ -86,7 +90,7 @@ class ExactResume(keras.callbacks.Callback):
         checkpoint = self._load()
         return checkpoint.position if checkpoint else Position(0, 0, 0)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         self._loop = self.params.get("loop") or running_fit()
         container = self._loop.callbacks
         if container.callbacks[-1] is not self:
@@ -102,7 +106,7 @@ class ExactResume(keras.callbacks.Callback):
         if checkpoint := self._load():
             self._resume(checkpoint)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         epoch, done, step = self._position
         total = self._loop.steps_per_epoch
         taken = self._loop.steps_per_execution
@@ -122,13 +126,13 @@ class ExactResume(keras.callbacks.Callback):
             # Keras cannot resume into an epoch with no step left, so wait to see one.
             self._unconfirmed = self._capture()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if not self._stopped_mid_epoch:
             self._position = Position(epoch + 1, 0, self._position.step)
             if is_chief():
                 self._write(*self._capture())
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         if self._delete_when_done and is_chief():
             self._folder.clear()
         self._folder.close()

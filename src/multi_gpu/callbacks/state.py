@@ -12,7 +12,11 @@ from multi_gpu import compat
 from multi_gpu.callbacks.checkpoint import CheckpointError, ResumeWarning
 from multi_gpu.compat import keras
 from multi_gpu.compat.fit_loop import unsaved_random_ops, written_variables
-from multi_gpu.parallel_model import unwrap
+from multi_gpu.compat.types import (
+    Callback,
+    Nest,
+)
+from multi_gpu.handles import unwrap
 
 _REMEMBERED = {
     keras.callbacks.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
@@ -25,7 +29,7 @@ def read_variables(model: keras.Model) -> dict[str, np.ndarray]:
     return {name: np.asarray(variable) for name, variable in _variables(model).items()}
 
 
-def prepare_variables(model: keras.Model, values: dict[str, np.ndarray], example: Any) -> None:
+def prepare_variables(model: keras.Model, values: dict[str, np.ndarray], example: Nest) -> None:
     """Makes sure that the model has a variable for each value. `example` is a batch or its spec."""
     _create_variables(unwrap(model), example)
     if problems := list(_mismatches(_variables(model), values)):
@@ -41,7 +45,7 @@ def write_variables(model: keras.Model, values: dict[str, np.ndarray]) -> None:
         variable.assign(values[name].view(variable.dtype.as_numpy_dtype))
 
 
-def read_callbacks(callbacks: Iterable[Any]) -> dict[str, dict[str, Any]]:
+def read_callbacks(callbacks: Iterable[Callback]) -> dict[str, dict[str, Any]]:
     return {
         name: callback.get_state()
         if hasattr(callback, "get_state")
@@ -50,7 +54,7 @@ def read_callbacks(callbacks: Iterable[Any]) -> dict[str, dict[str, Any]]:
     }
 
 
-def write_callbacks(callbacks: Iterable[Any], states: dict[str, dict[str, Any]]) -> None:
+def write_callbacks(callbacks: Iterable[Callback], states: dict[str, dict[str, Any]]) -> None:
     for name, callback in _with_state(callbacks):
         if name in states and hasattr(callback, "set_state"):
             callback.set_state(states[name])
@@ -58,7 +62,7 @@ def write_callbacks(callbacks: Iterable[Any], states: dict[str, dict[str, Any]])
             vars(callback).update(states[name])
 
 
-def has_stopped_early(callbacks: Iterable[Any], states: dict[str, dict[str, Any]]) -> bool:
+def has_stopped_early(callbacks: Iterable[Callback], states: dict[str, dict[str, Any]]) -> bool:
     return any(
         isinstance(callback, keras.callbacks.EarlyStopping)
         and states.get(name, {}).get("stopped_epoch")
@@ -66,7 +70,7 @@ def has_stopped_early(callbacks: Iterable[Any], states: dict[str, dict[str, Any]
     )
 
 
-def _with_state(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def _with_state(callbacks: Iterable[Callback]) -> Iterator[tuple[str, Any]]:
     seen: collections.Counter[str] = collections.Counter()
     for callback in callbacks:
         if hasattr(callback, "get_state") or _remembered(callback):
@@ -75,7 +79,7 @@ def _with_state(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
             seen[kind] += 1
 
 
-def _remembered(callback: Any) -> list[str]:
+def _remembered(callback: Callback) -> list[str]:
     keys = next((keys for kind, keys in _REMEMBERED.items() if isinstance(callback, kind)), ())
     return [key for key in keys if hasattr(callback, key)]
 
@@ -89,7 +93,7 @@ def _variables(model: keras.Model) -> dict[str, tf.Variable]:
     )
 
 
-def _create_variables(model: keras.Model, example: Any) -> None:
+def _create_variables(model: keras.Model, example: Nest) -> None:
     """Keras creates the variables of optimizers, metrics and some layers in the first step."""
     if not model.run_eagerly:
         step = tf.function(lambda batch: model.train_step(batch)).get_concrete_function(example)

@@ -15,6 +15,9 @@ from multi_gpu.callbacks.checkpoint import ResumeWarning
 from multi_gpu.cluster import is_chief
 from multi_gpu.compat import keras
 from multi_gpu.compat.calls import steps_per_execution
+from multi_gpu.compat.types import (
+    Logs,
+)
 from multi_gpu.devices import positive_count
 
 _MOST_CLASSES = 1000
@@ -48,16 +51,16 @@ class DeviceTensorBoard(keras.callbacks.Callback):
     def set_state(self, state: dict[str, Any]) -> None:
         self._step = state["step"]
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         iterations = getattr(self.model.optimizer, "iterations", 0)
         self._step = int(np.asarray(iterations))  # ExactResume then sets the saved count
         self._last_written = _last_steps(self._log_dir) if is_chief() else {}
         self._writer = tf.summary.create_file_writer(str(self._log_dir)) if is_chief() else None
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         self._steps_left_in_epoch = (self.params.get("steps") or np.inf) - batch
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         if self._step == 0 and self._last_written:
             warnings.warn(
                 f"{self._log_dir} already has curves up to step {max(self._last_written.values())}"
@@ -72,10 +75,10 @@ class DeviceTensorBoard(keras.callbacks.Callback):
         if self._step // self._every > previous // self._every:
             self._write(self._unwritten)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self._write(self._unwritten | dict(_scalars("epoch", logs or {})))
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         if self._writer is not None:
             self._writer.close()
 

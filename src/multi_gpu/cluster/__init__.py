@@ -7,14 +7,12 @@ computes only its own shards, and repeats the optimizer's update.
 from multi_gpu.cluster.cluster import Cluster
 from multi_gpu.cluster.errors import ClusterError, DifferentDataWarning, DriftWarning
 from multi_gpu.cluster.membership import current_cluster, is_chief, join_cluster, report_failure
-from multi_gpu.cluster.worker_callbacks import callbacks_for_this_worker
 
 __all__ = [
     "Cluster",
     "ClusterError",
     "DifferentDataWarning",
     "DriftWarning",
-    "callbacks_for_this_worker",
     "current_cluster",
     "is_chief",
     "join_cluster",

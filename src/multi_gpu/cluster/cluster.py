@@ -17,6 +17,9 @@ from multi_gpu.cluster.config import ClusterConfig
 from multi_gpu.cluster.errors import ClusterError, DifferentDataWarning
 from multi_gpu.cluster.watchdog import Watchdog
 from multi_gpu.compat.collectives import global_seed
+from multi_gpu.compat.types import (
+    Nest,
+)
 
 _HEADER = struct.Struct("<Q32s")  # a message's length and SHA-256
 _DIFFERENCES_SHOWN = 8
@@ -114,7 +117,7 @@ class Cluster:
         elif chiefs["seed"] != mine["seed"]:
             tf.random.set_seed(chiefs["seed"])
 
-    def same_batch(self, batch: Any) -> Any:
+    def same_batch(self, batch: Nest) -> Nest:
         """The chief's batch. `None` stands for the end of the data."""
         leaves = tf.nest.flatten(batch, expand_composites=True)
         tensors = [tf.convert_to_tensor(leaf) for leaf in leaves if leaf is not None]

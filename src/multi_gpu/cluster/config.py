@@ -1,14 +1,13 @@
 """Reads who the workers are from TF_CONFIG, and how long to wait from MULTI_GPU_TIMEOUT."""
 
 import json
-import math
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from multi_gpu.cluster.errors import ClusterError
+from multi_gpu_common.durations import worker_timeout
 
-DEFAULT_TIMEOUT_SECONDS = 120.0
 _TRAINING_JOBS = ("chief", "worker")
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
@@ -101,16 +100,10 @@ def _list_workers(jobs: Mapping[str, list[str]]) -> tuple[Worker, ...]:
 
 
 def _read_timeout(environment: Mapping[str, str]) -> float:
-    text = environment.get("MULTI_GPU_TIMEOUT") or str(DEFAULT_TIMEOUT_SECONDS)
     try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < 1e6:
-        raise ClusterError(
-            f"MULTI_GPU_TIMEOUT must be seconds, above 0 and below a million, not {text!r}."
-        )
-    return seconds
+        return worker_timeout(environment.get("MULTI_GPU_TIMEOUT"))
+    except ValueError as error:
+        raise ClusterError(f"MULTI_GPU_TIMEOUT {error}") from None
 
 
 def require_free_port(worker: Worker) -> None:

@@ -9,6 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from multi_gpu.compat.models import KERAS_3, all_layers, keras
+from multi_gpu.compat.types import (
+    Batches,
+)
 
 # Keras 3 traces steps without AutoGraph; Keras 2 layers rely on it.
 STEPS_USE_AUTOGRAPH = not KERAS_3
@@ -16,7 +19,7 @@ STEPS_USE_AUTOGRAPH = not KERAS_3
 _MASK, _LOGITS = "_keras_mask", "_keras_logits"
 
 
-def riders(tensor: Any, *, in_graph: bool = False) -> dict[str, Any]:
+def riders(tensor: tf.Tensor, *, in_graph: bool = False) -> dict[str, Any]:
     """The mask and logits that ride on a tensor. Keras's losses change their result by both."""
     found = {name: getattr(tensor, name, None) for name in (_MASK, _LOGITS)}
     # In a graph the losses also look behind a bare softmax or sigmoid.
@@ -25,7 +28,7 @@ def riders(tensor: Any, *, in_graph: bool = False) -> dict[str, Any]:
     return {name: rider for name, rider in found.items() if rider is not None}
 
 
-def attach_riders(tensor: Any, found: dict[str, Any]) -> None:
+def attach_riders(tensor: tf.Tensor, found: dict[str, Any]) -> None:
     for name, rider in found.items():
         setattr(tensor, name, rider)
 
@@ -98,7 +101,7 @@ def steps_per_execution(model: keras.Model) -> int:
     return 1 if steps is None else int(steps)
 
 
-def batches_of_call(model: keras.Model, source: Any) -> Iterator[Any]:
+def batches_of_call(model: keras.Model, source: Batches) -> Iterator[Any]:
     """The batches for one call of a step function; None marks the end of the data."""
     for _ in range(steps_per_execution(model)):
         try:

@@ -11,6 +11,9 @@ from tensorflow.python.framework.auto_control_deps import LEGACY_RANDOM_OPS
 
 from multi_gpu.compat.models import KERAS_3, all_layers, keras
 from multi_gpu.compat.signatures import SkippedShapes
+from multi_gpu.compat.types import (
+    Nest,
+)
 
 
 def running_fit() -> "RunningFit":
@@ -18,8 +21,16 @@ def running_fit() -> "RunningFit":
     source, kind = ("epoch_iterator", _Keras3Fit) if KERAS_3 else ("data_handler", _Keras2Fit)
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "fit" and source in frame.f_locals:
-            return kind(frame.f_locals, frame.f_locals[source])
+        if frame.f_code is inspect.unwrap(keras.Model.fit).__code__ or (
+            frame.f_code.co_name == "fit" and source in frame.f_locals
+        ):
+            try:
+                return kind(frame.f_locals, frame.f_locals[source])
+            except (KeyError, AttributeError) as error:
+                raise RuntimeError(
+                    f"ExactResume cannot follow `fit` in this Keras, which lacks {error}. "
+                    "Upgrade keras-multi-gpu, or use a Keras that it has been tested with."
+                ) from error
         frame = frame.f_back
     raise RuntimeError("ExactResume works only as a callback of Keras's own Model.fit.")
 
@@ -28,7 +39,7 @@ class RunningFit:
     """Moves `fit` on through its data, without training or calling callbacks."""
 
     steps_per_execution: int
-    example: Any  # the last batch that was skipped, or else the spec of one
+    example: Nest  # the last batch that was skipped, or else the spec of one
     _steps_method: str
 
     def __init__(self, arguments: dict[str, Any], source: Any) -> None:
@@ -38,6 +49,9 @@ class RunningFit:
         self.steps_per_epoch: int | None = self.callbacks.params.get("steps")
         self._model = arguments["self"]
         self._source = source
+        # These are used only on resume, by when it would be too late to learn that they are gone.
+        for name in (self._steps_method, "catch_stop_iteration"):
+            getattr(source, name)
 
     def skip_epochs(self, epoch: int, replay: bool) -> None:
         """Makes `fit` start at `epoch`. With `replay`, reads the data of the epochs before it."""
@@ -78,11 +92,11 @@ class RunningFit:
 
 class _Keras3Fit(RunningFit):
     def __init__(self, arguments: dict[str, Any], source: Any) -> None:
+        is_recent = hasattr(source, "_enumerate_iterator")
+        self._steps_method = "_enumerate_iterator" if is_recent else "enumerate_epoch"
         super().__init__(arguments, source)
         self.steps_per_execution = source.steps_per_execution
         self.example = source._distributed_dataset.element_spec
-        is_recent = hasattr(source, "_enumerate_iterator")
-        self._steps_method = "_enumerate_iterator" if is_recent else "enumerate_epoch"
         self._skipped = SkippedShapes()
 
     def skip_epochs(self, epoch: int, replay: bool) -> None:

@@ -13,6 +13,15 @@ from tensorflow.python.framework import function_def_to_graph, op_def_registry, 
 from tensorflow.python.grappler.item import Item
 from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops
 
+from multi_gpu.compat.types import (
+    ConcreteFunction,
+    FunctionDef,
+    GraphDef,
+    NodeDef,
+    TensorProperties,
+    Weight,
+)
+
 # `tf.switch_case` passes for stateless even if it draws, and then so does whatever holds it.
 _CALLED_STATELESS = ("StatelessCase", "StatelessIf", "StatelessWhile", "PartitionedCall")
 _FUNCTION_ATTRS = ("f", "cond", "body", "then_branch", "else_branch", "branches")
@@ -20,6 +29,9 @@ _FUNCTION_ATTRS = ("f", "cond", "body", "then_branch", "else_branch", "branches"
 _STALE_ATTRS = ("_class", "_output_shapes", "_gradient_op_type", "_handle_shapes", "_handle_dtypes")
 # Their custom gradients, such as SiLU's, only save memory or digits.
 _TRUE_DERIVATIVES = ("tensorflow.python.ops.math_ops", "tensorflow.python.ops.nn_impl")
+# Op types that only the graphs of a running function have.
+ARGUMENT_OP = "_Arg"
+TRANSFER_OPS = ("_Send", "_Recv")
 
 
 def is_stateful(op: tf.Operation) -> bool:
@@ -52,11 +64,11 @@ def _function(graph: tf.Graph, name: str) -> Any:
     raise LookupError(f"The traced graph calls {name}, which it does not define.")
 
 
-def definition(graph: tf.Graph, name: str) -> Any:
+def definition(graph: tf.Graph, name: str) -> FunctionDef:
     return _function(graph, name).cached_definition
 
 
-def definitions(graph: tf.Graph) -> Iterator[Any]:
+def definitions(graph: tf.Graph) -> Iterator[FunctionDef]:
     """All the functions that `graph` could call."""
     while graph is not None:
         yield from (function.cached_definition for function in graph._functions.values())
@@ -68,7 +80,11 @@ def function_flags(op: tf.Operation, attr: str) -> set[str]:
     return _flags(definition(op.graph, op.get_attr(attr).name))
 
 
-def _flags(function: Any) -> set[str]:
+def can_be_inlined(call: tf.Operation) -> bool:
+    return not function_flags(call, "f") & {"_XlaMustCompile", "_noinline"}
+
+
+def _flags(function: FunctionDef) -> set[str]:
     return {name for name, value in function.attr.items() if value.b}
 
 
@@ -86,7 +102,7 @@ def named_graph(graph: tf.Graph, name: str, shapes: Sequence[tf.TensorShape]) ->
             return function_def_to_graph.function_def_to_graph(function)
 
 
-def _called_names(node: Any) -> list[str]:
+def _called_names(node: NodeDef) -> list[str]:
     """A call's function, a loop's condition and body, or branches in the order of their choice."""
     values = [node.attr[name] for name in _FUNCTION_ATTRS if name in node.attr]
     return [func.name for value in values for func in (value.func, *value.list.func) if func.name]
@@ -98,7 +114,9 @@ def called_graphs(op: tf.Operation) -> list[tf.Graph]:
         return list(map(function_def_to_graph.function_def_to_graph, functions))
 
 
-def definitions_within(op: tf.Operation, through: Container[str] | None = None) -> Iterator[Any]:
+def definitions_within(
+    op: tf.Operation, through: Container[str] | None = None
+) -> Iterator[NodeDef]:
     """The NodeDefs of `op` and of all that it runs with TensorFlow's kernels, rather than XLA's.
 
     With `through`, only ops of those types are looked into.
@@ -163,7 +181,7 @@ def eager_variable(initial: Any, device: str | None = None) -> tf.Variable:
         return resource_variable_ops.ResourceVariable(tf.identity(initial), trainable=False)
 
 
-def capture(function: Any) -> list[tf.Tensor]:
+def capture(function: ConcreteFunction) -> list[tf.Tensor]:
     """Bring what a concrete function has captured, variables mostly, into the current graph."""
     graph = tf.compat.v1.get_default_graph()
     for variable in function.graph.variables:
@@ -190,7 +208,7 @@ def tape_is_recording() -> bool:
     return bool(record.could_possibly_record())
 
 
-def second_derivatives_possible(tensors: Sequence[tf.Tensor], variables: Sequence[Any]) -> bool:
+def second_derivatives_possible(tensors: Sequence[tf.Tensor], variables: Sequence[Weight]) -> bool:
     """Whether nested tapes, or a persistent one, watch any of these."""
     for variable in variables:
         resource_variable_ops.variable_accessed(variable)
@@ -217,7 +235,7 @@ def unrecorded() -> Any:
     return record.stop_recording()
 
 
-def inferred_tensors(graph: Any) -> dict[str, list[Any]]:
+def inferred_tensors(graph: GraphDef) -> dict[str, list[TensorProperties]]:
     """The type and shape of each node's outputs in an optimised GraphDef, as Grappler sees them."""
     meta_graph = tf.compat.v1.MetaGraphDef(graph_def=graph)
     meta_graph.collection_def["train_op"].node_list.value.extend(node.name for node in graph.node)
@@ -237,12 +255,12 @@ def executed_graphs() -> Iterator[list[Any]]:
         context.disable_run_metadata()
 
 
-def recapture(function: Any, index: int, tensor: tf.Tensor) -> None:
+def recapture(function: ConcreteFunction, index: int, tensor: tf.Tensor) -> None:
     """Replace one of the tensors that a concrete function has captured."""
     function._captured_inputs[index] = tensor
 
 
-def pack_outputs(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
+def pack_outputs(function: ConcreteFunction, tensors: Sequence[tf.Tensor]) -> Any:
     """`tensors` in the structure that a concrete function returns."""
     remaining = iter(tensors)
     leaves = tf.nest.flatten(function.structured_outputs, expand_composites=True)

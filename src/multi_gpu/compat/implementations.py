@@ -6,11 +6,13 @@ function takes them after the results' gradients.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
+from multi_gpu.compat.types import (
+    FunctionDef,
+)
 
 _API, _DEVICE = "api_implements", "api_preferred_device"
 # A forward function names its backward one, and the other way round.
@@ -57,11 +59,11 @@ def version_for(op: tf.Operation, device_type: str) -> Version | None:
     )
 
 
-def _text(function: Any, attr: str) -> str:
+def _text(function: FunctionDef, attr: str) -> str:
     return function.attr[attr].s.decode() if attr in function.attr else ""
 
 
-def _role(function: Any) -> str | None:
+def _role(function: FunctionDef) -> str | None:
     """None for the functions of a second derivative, which are both forward and backward."""
     attrs = function.attr
     return _ROLES.get(("backward_function_name" in attrs, "forward_function_name" in attrs))

@@ -10,6 +10,9 @@ from tensorflow.python.eager import context
 from tensorflow.python.ops import stateful_random_ops
 
 from multi_gpu.compat.models import KERAS_3, keras
+from multi_gpu.compat.types import (
+    Optimizer,
+)
 
 
 def layer_paths(model: keras.Model) -> dict[str, keras.layers.Layer]:
@@ -91,7 +94,7 @@ def in_control_flow() -> bool:
     return False
 
 
-def watch_gradients(optimizer: Any, watcher: Any) -> None:
+def watch_gradients(optimizer: Optimizer, watcher: Any) -> None:
     """Show `watcher` the (gradient, variable) pairs that this optimizer is given."""
     if KERAS_3:
         apply = optimizer.apply
@@ -101,7 +104,7 @@ def watch_gradients(optimizer: Any, watcher: Any) -> None:
             watcher(list(zip(grads, variables, strict=False)))
             return apply(grads, trainable_variables)
 
-        vars(optimizer)["apply"] = watched_apply
+        optimizer.__dict__["apply"] = watched_apply
         return
 
     apply_gradients = optimizer.apply_gradients
@@ -111,7 +114,7 @@ def watch_gradients(optimizer: Any, watcher: Any) -> None:
         watcher(pairs)
         return apply_gradients(pairs, *args, **kwargs)
 
-    vars(optimizer)["apply_gradients"] = watched_apply_gradients
+    optimizer.__dict__["apply_gradients"] = watched_apply_gradients
 
 
 def untraced_copy(function: Any) -> Any:

@@ -1,11 +1,17 @@
 """Where Keras 2 and Keras 3 keep a model's state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from multi_gpu.compat.graphs import eager_variable
+from multi_gpu.compat.types import (
+    Layer,
+    Nest,
+    Optimizer,
+    Weight,
+)
 from multi_gpu.devices import local_name
 
 # Going through a class resolves TensorFlow's lazy loader, and with it TF_USE_LEGACY_KERAS.
@@ -17,7 +23,7 @@ else:
 KERAS_3: bool = hasattr(keras, "ops")
 
 
-def backing_variable(variable: Any) -> tf.Variable:
+def backing_variable(variable: Weight) -> tf.Variable:
     """The TensorFlow variable behind a Keras one."""
     if isinstance(variable, tf.Variable):
         return getattr(variable, "_variable", variable)  # Keras 2's mixed-precision wrapper
@@ -63,18 +69,30 @@ def _seed_variables(model: keras.Model) -> list[Any]:
     return [generator.state for generator in generators if generator is not None]
 
 
-def optimizers(model: keras.Model) -> list[Any]:
+def held_optimizers(layer: Layer) -> Iterator[tuple[str, Any]]:
+    """The optimizers in a layer's attributes, alone or in a list or dict, each with a name."""
+    for attribute, value in vars(layer).items():
+        if attribute.startswith("_self_"):
+            continue
+        name = attribute.strip("_")
+        members = {name: value}
+        if isinstance(value, dict | list | tuple):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            members = {f"{name}[{key}]": member for key, member in items}
+        yield from (item for item in members.items() if hasattr(type(item[1]), "apply_gradients"))
+
+
+def optimizers(model: keras.Model) -> list[Optimizer]:
     """The compiled optimizer and any others that the model holds, such as a GAN's."""
-    held = [getattr(model, "optimizer", None), *vars(model).values()]
-    found = [item for item in held if hasattr(type(item), "apply_gradients")]
-    return list({id(optimizer): optimizer for optimizer in found}.values())
+    held = [getattr(model, "optimizer", None), *(each for _, each in held_optimizers(model))]
+    return list({id(each): each for each in held if each is not None}.values())
 
 
 def optimizer_variables(model: keras.Model) -> dict[str, tf.Variable]:
     """The state of every optimizer of the model, as far as it has been built."""
-    variables: list[Any] = []
+    variables: list[Weight] = []
     for optimizer in optimizers(model):
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner: Optimizer = getattr(optimizer, "inner_optimizer", optimizer)
         for owner in (optimizer, inner):
             variables += owner.variables() if callable(owner.variables) else owner.variables
         # Keras 2 lists neither the learning rate nor the loss scale.
@@ -108,7 +126,7 @@ def build_optimizer(model: keras.Model) -> None:
         optimizer._create_all_weights(model.trainable_weights)
 
 
-def _numbered(group: str, variables: Iterable[Any]) -> dict[str, tf.Variable]:
+def _numbered(group: str, variables: Iterable[Weight]) -> dict[str, tf.Variable]:
     unique = {id(variable): variable for variable in map(backing_variable, variables)}
     return {f"{group}/{index}": variable for index, variable in enumerate(unique.values())}
 
@@ -151,6 +169,6 @@ def require_plain_variables(model: keras.Model) -> None:
         )
 
 
-def is_symbolic(arguments: Any) -> bool:
+def is_symbolic(arguments: Nest) -> bool:
     """Whether these are the placeholders from which a Functional model is built."""
     return any(type(leaf).__name__.endswith("KerasTensor") for leaf in tf.nest.flatten(arguments))

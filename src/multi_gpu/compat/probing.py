@@ -6,6 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from multi_gpu.compat.models import KERAS_3, backing_variable, keras, recurrent_layers
+from multi_gpu.compat.types import (
+    Layer,
+    Optimizer,
+    Weight,
+)
 
 # The optimizer method that every update passes through.
 APPLY_METHOD = "apply" if KERAS_3 else "apply_gradients"
@@ -23,25 +28,12 @@ def is_variable(value: object) -> bool:
     return hasattr(type(value), "assign_add") and hasattr(type(value), "numpy")
 
 
-def held_optimizers(layer: Any) -> Iterator[tuple[str, Any]]:
-    """The optimizers in a layer's attributes, alone or in a list or dict, each with a name."""
-    for attribute, value in vars(layer).items():
-        if attribute.startswith("_self_"):
-            continue
-        name = attribute.strip("_")
-        members = {name: value}
-        if isinstance(value, dict | list | tuple):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            members = {f"{name}[{key}]": member for key, member in items}
-        yield from (item for item in members.items() if hasattr(type(item[1]), "apply_gradients"))
-
-
-def is_stock(layer: Any) -> bool:
+def is_stock(layer: Layer) -> bool:
     """Whether Keras itself defines the layer's class."""
     return type(layer).__module__.partition(".")[0] in _KERAS_PACKAGES
 
 
-def sublayers(layer: Any) -> list[Any]:
+def sublayers(layer: Layer) -> list[Any]:
     """The layers directly inside `layer` that compute something on every Keras."""
     if isinstance(layer, keras.Model):
         inside = layer.layers
@@ -55,17 +47,17 @@ def sublayers(layer: Any) -> list[Any]:
     ]
 
 
-def recurrent_states(layer: Any) -> list[Any]:
+def recurrent_states(layer: Layer) -> list[Any]:
     """The state variables of the stateful RNNs in `layer`, itself included."""
     states = [getattr(rnn, "states", None) for rnn in recurrent_layers(layer)]
     return [state for state in tf.nest.flatten(states) if is_variable(state)]
 
 
-def variable_path(variable: Any) -> str:
+def variable_path(variable: Weight) -> str:
     return getattr(variable, "path", None) or variable.name.removesuffix(":0")
 
 
-def optimizer_state(optimizer: Any, weights: list[Any]) -> Iterator[tuple[str, Any, Any]]:
+def optimizer_state(optimizer: Optimizer, weights: list[Weight]) -> Iterator[tuple[str, Any, Any]]:
     """Each variable of an optimizer as (role, the one of `weights` that it serves, variable).
 
     The weight is None for a variable that serves them all, such as the step count.
@@ -91,7 +83,9 @@ def optimizer_state(optimizer: Any, weights: list[Any]) -> Iterator[tuple[str, A
                 yield attribute.strip("_"), served.get(position) if one_each else None, variable
 
 
-def intercept_gradients(optimizer: Any, replace: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def intercept_gradients(
+    optimizer: Optimizer, replace: Callable[[Any, Any], Any]
+) -> Callable[..., Any]:
     """The optimizer's `APPLY_METHOD`, with `replace(gradient, weight)` in place of each gradient.
 
     `replace` sees and gives gradients without any loss scaling.

@@ -11,6 +11,11 @@ import tensorflow as tf
 
 from multi_gpu.compat.calls import steps_per_execution
 from multi_gpu.compat.models import KERAS_3, keras
+from multi_gpu.compat.types import (
+    Batches,
+    Nest,
+    NestSpec,
+)
 
 _MOST_SHAPES = 8  # by then Keras has opened every size that varies
 
@@ -25,7 +30,7 @@ def _hands_over_batches(model: keras.Model) -> bool:
 class Signature:
     """What one of plain Keras's graphs knows of its batches."""
 
-    spec: Any = field(compare=False)
+    spec: NestSpec = field(compare=False)
     key: Any
 
 
@@ -40,7 +45,7 @@ class PlainSignatures:
         )
         self._function = tf.function(lambda batches: None, reduce_retracing=True, autograph=False)
 
-    def of(self, source: Any, batches: list[Any]) -> list[Signature | None]:
+    def of(self, source: Batches, batches: list[Any]) -> list[Signature | None]:
         """For batches that one call took from `source`. None stands for a batch's own shapes."""
         from_dataset = isinstance(source, tf.data.Iterator)
         if self._model.run_eagerly or not (from_dataset or self._reuses_graphs):
@@ -63,7 +68,7 @@ class SkippedShapes:
     def __init__(self) -> None:
         self._first_of_each: dict[str, Any] = {}
 
-    def note(self, batch: Any) -> None:
+    def note(self, batch: Nest) -> None:
         if len(self._first_of_each) < _MOST_SHAPES:
             shapes = [getattr(leaf, "shape", None) for leaf in tf.nest.flatten(batch)]
             self._first_of_each.setdefault(str(shapes), batch)
@@ -73,14 +78,14 @@ class SkippedShapes:
             model.train_function(iter(tf.data.Dataset.from_tensors(batch)))
 
 
-def _specs_like(batch: Any, element_spec: Any) -> Any:
+def _specs_like(batch: Nest, element_spec: NestSpec) -> Any:
     pairs = zip(tf.nest.flatten(batch), tf.nest.flatten(element_spec), strict=True)
     return tf.nest.pack_sequence_as(batch, [None if leaf is None else spec for leaf, spec in pairs])
 
 
-def _unnamed(spec: Any) -> Any:
+def _unnamed(spec: NestSpec) -> Any:
     return tf.TensorSpec(spec.shape, spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
 
 
-def _hashable(spec: Any) -> Any:
+def _hashable(spec: NestSpec) -> Any:
     return repr(tf.nest.map_structure(lambda _: None, spec)), tuple(tf.nest.flatten(spec))

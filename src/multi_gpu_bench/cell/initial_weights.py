@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from multi_gpu.compat import keras
+from multi_gpu_bench.cell.inventory import Inventory
+from multi_gpu_bench.cell.pairing import LayerFacts, VariableFacts
 from multi_gpu_bench.cell.spec import CellError
-from multi_gpu_bench.replay.inventory import Inventory
-from multi_gpu_bench.replay.pairing import LayerFacts, VariableFacts
 
 FORMAT = 1
 

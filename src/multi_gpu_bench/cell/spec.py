@@ -18,7 +18,7 @@ class CellError(Exception):
 
 @dataclass(frozen=True)
 class WorkloadSpec:
-    module: str = "multi_gpu_bench.mnist_cnn"
+    module: str = "multi_gpu_bench.models.mnist_cnn"
     file: str | None = None  # takes the place of `module`
     folder: str | None = None  # holds the modules that the workload may import
     function: str = "workload"

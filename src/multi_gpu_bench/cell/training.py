@@ -11,7 +11,7 @@ from typing import Any
 from multi_gpu import to_multi_gpu, weights_sha256
 from multi_gpu_bench.cell.setup import describe_machine, set_up
 from multi_gpu_bench.cell.spec import INITIAL_WEIGHTS_FILE, CellError, CellSpec, report_progress
-from multi_gpu_bench.workloads import load_workload
+from multi_gpu_bench.cell.workloads import load_workload
 
 
 class Training:

@@ -15,12 +15,12 @@ import multi_gpu
 from multi_gpu.compat import keras
 from multi_gpu_bench.cell.setup import package_versions, set_up
 from multi_gpu_bench.cell.spec import CellError, CellSpec, read_spec
+from multi_gpu_bench.cell.workloads import Workload, load_workload
 from multi_gpu_bench.replay import storage
 from multi_gpu_bench.replay.follow import follow
 from multi_gpu_bench.replay.record import record
 from multi_gpu_bench.replay.sites import ReplayError
 from multi_gpu_bench.replay.stepper import Subject
-from multi_gpu_bench.workloads import Workload, load_workload
 
 
 def main() -> int:

@@ -9,7 +9,7 @@ from unittest import mock
 import tensorflow as tf
 
 from multi_gpu.compat import probing
-from multi_gpu_bench.replay.inventory import Inventory, LayerEntry
+from multi_gpu_bench.cell.inventory import Inventory, LayerEntry
 from multi_gpu_bench.replay.probes import Trace, current_graph, is_plain
 from multi_gpu_bench.replay.sites import LOSS, TRAIN_STEP, Site, Stage, Values
 

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import backing_variable, build_optimizer, calls, keras, probing
+from multi_gpu_bench.cell.inventory import Inventory, VariableEntry
+from multi_gpu_bench.cell.pairing import LayerFacts, VariableFacts
 from multi_gpu_bench.replay.hooks import Hooks
-from multi_gpu_bench.replay.inventory import Inventory, VariableEntry
-from multi_gpu_bench.replay.pairing import LayerFacts, VariableFacts
 from multi_gpu_bench.replay.probes import Trace, keep_control_edges, to_array
 from multi_gpu_bench.replay.sites import INPUT_DATA, LOSS, ReplayError, Site, Stage, Values
 

@@ -13,7 +13,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from multi_gpu_bench.replay.pairing import LayerFacts, VariableFacts
+from multi_gpu_bench.cell.pairing import LayerFacts, VariableFacts
 from multi_gpu_bench.replay.sites import ReplayError, Values
 
 SCHEMA_VERSION = 1

@@ -11,6 +11,7 @@ import tensorflow as tf
 from multi_gpu.devices import is_simulated
 from multi_gpu_bench.train.progress import Progress
 from multi_gpu_bench.train.settings import Settings, UsageError
+from multi_gpu_common.files import write_atomically
 
 SCHEMA = 1
 
@@ -90,7 +91,4 @@ def write_json(path: Path | None, results: dict[str, Any]) -> None:
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
         path.write_text(text)
         return
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.partial")
-    partial.write_text(text)
-    partial.replace(target)
+    write_atomically(path.resolve(), text)

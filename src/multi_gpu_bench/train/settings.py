@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
+from multi_gpu_common.durations import worker_timeout
+
 USAGE = "Usage: multi-gpu-train [flags]\n\nTrains a model and reports images per second.\n"
 _ADDRESS = re.compile(
     r"(?:(?P<user>\w[\w.-]*)@)?(?P<host>\w[\w.-]*|\[[0-9a-fA-F:]+\]):(?P<port>\d{1,5})", re.ASCII
@@ -160,7 +162,10 @@ def parse(arguments: Sequence[str]) -> Settings:
         found["epochs"] = None
     found["workers"] = _parse_workers(values.workers or "")
     found["distribution_strategy"] = _choose_strategy(values)
-    found["timeout"] = _parse_timeout(values.timeout or os.environ.get("MULTI_GPU_TIMEOUT"))
+    try:
+        found["timeout"] = worker_timeout(values.timeout or os.environ.get("MULTI_GPU_TIMEOUT"))
+    except ValueError as error:
+        raise UsageError(f"The time-out {error}") from None
     found["remote_python"] = values.remote_python or sys.executable
     settings = Settings(**found)
     _check(settings)
@@ -203,15 +208,6 @@ def _choose_strategy(values: flags.FlagValues) -> str:
     if has_cluster and asked in (None, "MultiWorker"):
         return "MultiWorker"
     return "Mirrored" if values.num_gpus > 1 else asked or "OneDevice"
-
-
-def _parse_timeout(text: str | None) -> float:
-    try:
-        if 0 < (seconds := float(text or 120)) < 1e6:
-            return seconds
-    except ValueError:
-        pass
-    raise UsageError(f"The time-out must be seconds, above 0 and below a million, not {text!r}.")
 
 
 def _check(settings: Settings) -> None:

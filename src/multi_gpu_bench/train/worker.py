@@ -11,11 +11,11 @@ import tensorflow as tf
 
 import multi_gpu
 from multi_gpu.callbacks import CheckpointError, DeviceTensorBoard, ExactResume, Position
-from multi_gpu.cluster import callbacks_for_this_worker
+from multi_gpu.callbacks.workers import callbacks_for_this_worker
 from multi_gpu.compat import keras
 from multi_gpu.compat.fit_loop import keep_random_state_in_variables
 from multi_gpu.devices import available_devices, is_simulated
-from multi_gpu_bench.mnist import DataError
+from multi_gpu_bench.datasets.mnist import DataError
 from multi_gpu_bench.train import report
 from multi_gpu_bench.train.loop import PlainLoop
 from multi_gpu_bench.train.progress import Progress

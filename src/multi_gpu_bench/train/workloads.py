@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import keras
-from multi_gpu_bench import cifar10, mnist, mnist_cnn
+from multi_gpu_bench.datasets import cifar10, mnist
+from multi_gpu_bench.datasets.steady_input import without_autotuning
+from multi_gpu_bench.models import mnist_cnn
 from multi_gpu_bench.models.gru import build_gru
 from multi_gpu_bench.models.resnet56 import build_resnet56
-from multi_gpu_bench.steady_input import without_autotuning
 from multi_gpu_bench.train.settings import Settings
 
 Split = tuple[np.ndarray, np.ndarray]

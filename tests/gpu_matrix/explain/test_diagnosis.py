@@ -6,8 +6,8 @@ import pytest
 from gpu_matrix.errors import ResultsError
 from gpu_matrix.explain import wording
 from gpu_matrix.explain.diagnosis import diagnose
-from gpu_matrix.explain.formats import Comparison, Kind, load_explanation
-from gpu_matrix.results import load
+from gpu_matrix.formats.explanation import Comparison, Kind, load_explanation
+from gpu_matrix.formats.stored import load
 
 FIXTURES = Path(__file__).parent / "fixtures"
 REDRAWS = 5

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gpu_matrix.cli import main
-from gpu_matrix.explain.formats import Kind, load_explanation
-from gpu_matrix.results import load_summary
+from gpu_matrix.formats.explanation import Kind, load_explanation
+from gpu_matrix.formats.records import load_summary
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 

@@ -4,8 +4,8 @@ import hashlib
 import random
 from datetime import UTC, datetime, timedelta
 
-from gpu_matrix.results import CellResult, Criteria, Finding, Provenance, RunInfo, Status
-from gpu_matrix.verdict import judge
+from gpu_matrix.formats.records import CellResult, Criteria, Finding, Provenance, RunInfo, Status
+from gpu_matrix.results.verdict import judge
 
 CRITERIA = Criteria(floor=0.9, plain_tolerance=0.01, version_tolerance=0.01)
 AWKWARD = '=1+1 <script>x</script> <img src=x onerror="x"> | `a` *b* [c](d) [/red] $x^$ & {{7}}'

@@ -8,7 +8,8 @@ import subprocess
 
 import pytest
 
-from gpu_matrix import history, report
+from gpu_matrix import report
+from gpu_matrix.report import history
 from tests.gpu_matrix.report.samples import awkward_summary
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)

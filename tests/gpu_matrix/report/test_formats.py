@@ -13,9 +13,9 @@ from rich.console import Console
 
 from gpu_matrix import report
 from gpu_matrix.cli import main
+from gpu_matrix.formats.stored import save
 from gpu_matrix.report import exports, markdown, page
 from gpu_matrix.report.terminal import print_summary
-from gpu_matrix.results import save
 from tests.gpu_matrix.report.samples import AWKWARD, awkward_summary, result, results, summary
 
 

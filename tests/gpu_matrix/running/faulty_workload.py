@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import keras
 
-from multi_gpu.partition.exchange import Exchange
+from multi_gpu.partition.emit.exchange import Exchange
 from multi_gpu_bench.cell.spec import read_spec
 
 combine = Exchange.combine

@@ -11,8 +11,8 @@ import pytest
 
 from gpu_matrix.backends.docker_engine import Engine
 from gpu_matrix.backends.venvs import VenvBackend
-from gpu_matrix.installers import run_tool
-from tests.gpu_matrix.running.conftest import BOTH, DOCKER
+from gpu_matrix.software.installers import run_tool
+from tests.gpu_matrix.conftest import BOTH, DOCKER
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ from uv import find_uv_bin
 
 from gpu_matrix import assets, cli
 from gpu_matrix.backends.containers import OWNER_LABEL, owner_id
-from gpu_matrix.gpus import installed_gpus
-from gpu_matrix.index_settings import uv_variables
-from gpu_matrix.results import load_summary
-from gpu_matrix.staging import stage_code
+from gpu_matrix.backends.gpus import installed_gpus
+from gpu_matrix.formats.records import load_summary
+from gpu_matrix.running.staging import stage_code
+from gpu_matrix.software.index_settings import uv_variables
 
 docker, slow = pytest.mark.docker, pytest.mark.slow
 FAULTY = Path(__file__).parent / "faulty_workload.py"
@@ -63,7 +63,8 @@ def test_the_wheel_holds_all_that_a_run_reads(tmp_path):
         wheel.extractall(tmp_path / "site")
     script = """
 import sys, pathlib
-from gpu_matrix import assets, staging
+from gpu_matrix import assets
+from gpu_matrix.running import staging
 assert assets.ROOT.name == "_assets", assets.ROOT
 assert assets.DOCKERFILE.exists() and assets.BASE_IMAGE_SCRIPT.exists()
 assert assets.DEFAULT_MATRIX.exists() and (assets.LOCKS / "tf2.22-cuda.txt").exists()

@@ -6,12 +6,13 @@ import subprocess
 
 import pytest
 
-from gpu_matrix import cli, run_folder
+from gpu_matrix import cli
 from gpu_matrix.backends import images
 from gpu_matrix.backends.docker_engine import Engine
 from gpu_matrix.backends.venvs import VenvBackend
 from gpu_matrix.errors import BuildError, HostError
-from tests.gpu_matrix.running.conftest import BOTH, DOCKER
+from gpu_matrix.running import run_folder
+from tests.gpu_matrix.conftest import BOTH, DOCKER
 
 OWN_WORKLOAD = "workloads: [{name: own, file: own.py, data: {texts: texts}}]"
 

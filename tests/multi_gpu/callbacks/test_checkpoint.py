@@ -9,9 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from multi_gpu import ExactResume
 from multi_gpu.callbacks import CheckpointError, Position, checkpoint
 from multi_gpu.callbacks.checkpoint import Checkpoint, DamagedCheckpointError, decode, encode
 from multi_gpu.callbacks.folder import CheckpointFolder
+from multi_gpu.compat import keras
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1.npz"
 
@@ -96,10 +98,20 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(folder, monkeypatch):
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    hold = "import fcntl, sys; f = open(sys.argv[1], 'ab'); fcntl.lockf(f, 2); print(); input()"
+    hold = "import filelock, sys; f = filelock.FileLock(sys.argv[1]); f.acquire(); print(); input()"
     command = [sys.executable, "-uc", hold, tmp_path / ".lock"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         with pytest.raises(CheckpointError, match="Another run"):
             CheckpointFolder(tmp_path, keep=2).open()
         other.communicate(b"\n")
+
+
+def test_a_keras_whose_fit_has_changed_is_named(tmp_path, monkeypatch):
+    def fit(self, callbacks):
+        callbacks[0].set_params({})
+        callbacks[0].on_train_begin()
+
+    monkeypatch.setattr(keras.Model, "fit", fit)
+    with pytest.raises(RuntimeError, match="cannot follow `fit` in this Keras"):
+        keras.Sequential().fit([ExactResume(tmp_path)])

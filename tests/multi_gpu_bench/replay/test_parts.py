@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from multi_gpu_bench.cell.pairing import LayerFacts, VariableFacts, pair_layers, pair_variables
 from multi_gpu_bench.replay import rounding, storage
-from multi_gpu_bench.replay.pairing import LayerFacts, VariableFacts, pair_layers, pair_variables
 from multi_gpu_bench.replay.sites import ReplayError
 
 RECORDING = Path(__file__).parent / "fixtures" / "recording-v1"

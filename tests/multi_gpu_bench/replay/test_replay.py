@@ -11,8 +11,8 @@ import tensorflow as tf
 
 import multi_gpu
 from gpu_matrix.explain.diagnosis import diagnose
-from gpu_matrix.explain.formats import Comparison, Kind
-from gpu_matrix.results import load
+from gpu_matrix.formats.explanation import Comparison, Kind
+from gpu_matrix.formats.stored import load
 from multi_gpu.compat import KERAS_3, graphs, keras
 from multi_gpu.devices import available_devices
 from multi_gpu_bench.replay import storage

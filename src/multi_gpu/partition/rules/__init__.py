@@ -1,9 +1,9 @@
 """Which ops can run shard by shard, and how. An op without a rule runs whole, which is exact."""
 
-from multi_gpu.partition.layout import Split
+from multi_gpu.partition.ir.layout import Split
+from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules import arithmetic, draws, lists, networks, shapes, slices
 from multi_gpu.partition.rules.registry import RULES, NotStaticError
-from multi_gpu.partition.values import Node
 
 __all__ = ["RULES", "arithmetic", "draws", "lists", "networks", "shapes", "slices", "splits_of"]
 

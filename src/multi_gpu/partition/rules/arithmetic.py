@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from multi_gpu.partition.layout import SUM, WHOLE, Need, Partial, Rows, Split
+from multi_gpu.partition.ir.layout import SUM, WHOLE, Need, Partial, Rows, Split
+from multi_gpu.partition.ir.values import Node, Value
 from multi_gpu.partition.rules.registry import axes_of, named_axes, rule
-from multi_gpu.partition.values import Node, Value
 from multi_gpu.sharding import Shard
 
 HALF_TYPES = (tf.float16, tf.bfloat16)

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.layout import WHOLE, Need, Rows, Split
+from multi_gpu.partition.ir.layout import WHOLE, Need, Rows, Split
+from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules.registry import integers, rule
-from multi_gpu.partition.values import Node
 from multi_gpu.sharding import Shard
 
 _PHILOX = (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)

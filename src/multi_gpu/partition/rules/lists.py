@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.layout import COPIES, PRIVATE, WHOLE, Layout, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.layout import COPIES, PRIVATE, WHOLE, Layout, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.values import Node, Value
 from multi_gpu.partition.rules.registry import axes_of, rule
-from multi_gpu.partition.values import Node, Value
 from multi_gpu.sharding import Shard
 
 # These take or give an element shape that is not used, or an item that may be scratch data.

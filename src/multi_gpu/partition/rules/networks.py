@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from multi_gpu.partition.layout import PRIVATE, SUM, WHOLE, Layout, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.layout import PRIVATE, SUM, WHOLE, Layout, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules.registry import axes_of, rule
-from multi_gpu.partition.values import Node
 
 # inputs → outputs. r: rows on the first axis; w: whole; s: the output's shape; +: a partial sum.
 _ROW_WISE = {

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from multi_gpu.partition.layout import Split
-from multi_gpu.partition.values import Node, Value
+from multi_gpu.partition.ir.layout import Split
+from multi_gpu.partition.ir.values import Node, Value
 
 Rule = Callable[[Node], Iterable[Split]]
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from multi_gpu.partition.layout import SUM, WHOLE, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.layout import SUM, WHOLE, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules.arithmetic import broadcast_need
 from multi_gpu.partition.rules.registry import axes_of, named_axes, rule
-from multi_gpu.partition.values import Node
 from multi_gpu.sharding import Shard
 
 

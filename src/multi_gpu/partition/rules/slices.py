@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from multi_gpu.partition.layout import WHOLE, Rows, Sizes, Split
+from multi_gpu.partition.ir.layout import WHOLE, Rows, Sizes, Split
+from multi_gpu.partition.ir.values import Node, Value
 from multi_gpu.partition.rules.registry import integers, rule
-from multi_gpu.partition.values import Node, Value
 
 _MOST_PAD_AXES = 6
 

@@ -1,0 +1,62 @@
+"""The `gpu-matrix` command. Nothing below this package sees `argparse`.
+
+Each subcommand has a module, which imports its heavy dependencies only when it runs.
+"""
+
+import errno
+import os
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from importlib import metadata
+
+from gpu_matrix.cli import (
+    compare,
+    doctor,
+    explain,
+    init,
+    list_cells,
+    merge,
+    pipeline,
+    publish,
+    report,
+    run,
+)
+from gpu_matrix.errors import ExitCode, GpuMatrixError
+from gpu_matrix.interrupts import Interrupted, interruptible
+
+COMMANDS = (run, list_cells, init, report, compare, explain, publish, merge, pipeline, doctor)
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="gpu-matrix",
+        description="Train a Keras model across TensorFlow versions and GPU counts, and compare.",
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("keras-multi-gpu"))
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        command.add_parser(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        with interruptible():
+            return int(args.handler(args))
+    except GpuMatrixError as error:
+        return _fail(str(error), error.exit_code)
+    except Interrupted as stop:
+        return _fail(str(stop), stop.exit_code)
+    except BrokenPipeError:  # as in `gpu-matrix list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return ExitCode.FAILED
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return _fail(f"The disk is full: {error}" if full else str(error), ExitCode.HOST)
+
+
+def _fail(message: str, exit_code: int) -> int:
+    print(f"gpu-matrix: {message}", file=sys.stderr)
+    return int(exit_code)

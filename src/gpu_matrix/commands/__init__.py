@@ -1,1 +1,0 @@
-"""One module for each subcommand. Each imports its heavy dependencies only when it runs."""

@@ -1,0 +1,1 @@
+"""From a matrix file to the cells that a run selects."""

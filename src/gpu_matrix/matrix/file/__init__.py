@@ -1,0 +1,95 @@
+"""Read a matrix file: bytes, then a tree with lines, checked sections, and cells."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from gpu_matrix import assets
+from gpu_matrix.errors import MatrixFileError
+from gpu_matrix.matrix.cells import Matrix
+from gpu_matrix.matrix.file import document
+from gpu_matrix.matrix.file.document import DocumentError, Location, Node
+from gpu_matrix.matrix.file.expansion import expand
+from gpu_matrix.matrix.file.filters import EntryError
+from gpu_matrix.matrix.file.schema import FORMAT, MatrixFile
+
+__all__ = ["find_matrix", "load_matrix"]
+
+_MOST_PROBLEMS_SHOWN = 10
+_EXAMPLES = {"tensorflow": 'tensorflow: ["2.20", "2.22"]', "gpus": "gpus: [1, 2, 4]"}
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number such as 0.95",
+    "bool": "true or false",
+    "string": "a single value",
+    "model": "`key: value` pairs",
+    "dict": "`key: value` pairs",
+}
+
+
+def find_matrix(given: Path | None) -> Matrix:
+    here = Path("matrix.yaml")
+    if given or here.exists():
+        return load_matrix(given or here)
+    print("There is no matrix.yaml here: using the package's own.", file=sys.stderr)
+    return load_matrix(assets.DEFAULT_MATRIX)
+
+
+def load_matrix(path: Path) -> Matrix:
+    """Raises MatrixFileError, with a `file:line: problem` line for each problem."""
+    try:
+        content = document.read_bytes(path)
+        tree = document.parse(content)
+        _check_format(tree)
+    except DocumentError as error:
+        where = f"{path}:{error.line}" if error.line else str(path)
+        raise MatrixFileError(f"{where}: {error}") from None
+
+    try:
+        cells, profiles = expand(MatrixFile.model_validate(tree.plain()), path.absolute().parent)
+    except ValidationError as error:
+        problems = [_describe(details) for details in error.errors()[:_MOST_PROBLEMS_SHOWN]]
+    except EntryError as error:
+        problems = [(error.location, str(error))]
+    else:
+        return Matrix(path, hashlib.sha256(content).hexdigest(), cells, profiles)
+    lines = sorted({(tree.line_of(location), message) for location, message in problems})
+    raise MatrixFileError("\n".join(f"{path}:{line}: {message}" for line, message in lines))
+
+
+def _check_format(tree: Node) -> None:
+    """First of all, as a newer format's keys would otherwise be reported as mistakes."""
+    if not isinstance(tree.value, dict):
+        example = "` and `".join(_EXAMPLES.values())
+        raise DocumentError(f"a matrix file needs at least the lines `{example}`.", tree.line)
+    for key, node in tree.value.items():
+        if document.canonical_key(key) == "format" and node.value not in (
+            f"{FORMAT}",
+            f"{FORMAT}.0",
+        ):
+            raise DocumentError(
+                f"this release reads format {FORMAT}, not {node.plain()!r}. "
+                "Correct it, or upgrade keras-multi-gpu.",
+                node.line,
+            )
+
+
+def _describe(details: ErrorDetails) -> tuple[Location, str]:
+    location, kind, found = details["loc"], details["type"], details["input"]
+    key = next((step for step in reversed(location) if isinstance(step, str)), "")
+    if kind == "unknown_key":
+        return (*location, details["ctx"]["key"]), details["msg"]
+    if kind == "missing":
+        hint = f" Add a line such as `{_EXAMPLES[key]}`." if key in _EXAMPLES else ""
+        return location, f"the key {key!r} is missing.{hint}"
+    if kind == "value_error":
+        return location, f"{key}: {details['ctx']['error']}"
+    shown = {list: "a list", dict: "a mapping", type(None): "a blank"}.get(type(found))
+    expected = _EXPECTED.get(kind.partition("_")[0])
+    problem = f"expected {expected}" if expected else details["msg"].removeprefix("Input ")
+    if kind == "string_too_short" or kind == "string_too_long":
+        problem = details["msg"].removeprefix("String ")
+    return location, f"{key}: {problem}, not {shown or repr(found)[:60]}."

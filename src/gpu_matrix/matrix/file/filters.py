@@ -1,0 +1,128 @@
+"""Which cells an exclude rule or a profile picks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from gpu_matrix.matrix import environments
+from gpu_matrix.matrix.cells import DEFAULT_PROFILE
+from gpu_matrix.matrix.environments import Environment
+from gpu_matrix.matrix.file import schema
+from gpu_matrix.matrix.file.document import Location
+from gpu_matrix.matrix.file.schema import suggest
+
+
+class EntryError(Exception):
+    """An entry that is well formed, but makes no sense beside the rest of the file."""
+
+    def __init__(self, location: Location, message: str) -> None:
+        super().__init__(message)
+        self.location = location
+
+
+class Point(NamedTuple):
+    workload: str
+    environment: Environment
+    workers: int
+    gpus: int
+
+
+def without(rules: Sequence[schema.Filter], points: set[Point], location: Location) -> set[Point]:
+    remaining = set(points)
+    for index, rule in enumerate(rules):
+        if all(value is None for _, value in rule):
+            raise EntryError((*location, index), "an exclude names no cell, such as {gpus: 4}.")
+        remaining -= _matching(rule, points, (*location, index))
+    return remaining
+
+
+def in_profile(name: str, section: schema.Profile, points: set[Point]) -> set[Point]:
+    location = ("profiles", name)
+    if name == DEFAULT_PROFILE and section.tensorflow is None and section.keras is None:
+        section = section.model_copy(update={"tensorflow": ["oldest", "newest"]})
+    kept = without(section.exclude, points, (*location, "exclude"))
+    return _matching(section, points, location) & kept
+
+
+def _matching(rule: schema.Filter, points: set[Point], location: Location) -> set[Point]:
+    """A value that no cell has is a slip of the pen, so it is an error rather than ignored."""
+    rows = sorted_rows({point.environment for point in points})
+    wanted_rows = set(rows)
+    if rule.keras:
+        wanted_rows = _each_match(rule.keras, rows, _rows_with_keras, (*location, "keras"))
+    if rule.tensorflow:
+        among = sorted_rows(wanted_rows)
+        wanted_rows = _each_match(rule.tensorflow, among, _rows_named, (*location, "tensorflow"))
+    for axis, counts in (("gpus", rule.gpus), ("workers", rule.workers)):
+        known = {getattr(point, axis) for point in points}
+        for count in set(counts or ()) - known:
+            hint = f"Choose from: {', '.join(map(str, sorted(known)[:30]))}."
+            raise EntryError((*location, axis), f"no cell has {axis}: {count}. {hint}")
+    names = set(workload_names(rule.workload, {point.workload for point in points}, location))
+    gpus, workers = set(rule.gpus or ()), set(rule.workers or ())
+    return {
+        point
+        for point in points
+        if (not gpus or point.gpus in gpus)
+        and (not workers or point.workers in workers)
+        and (not names or point.workload in names)
+        and point.environment in wanted_rows
+    }
+
+
+def _each_match(
+    words: list[str],
+    rows: list[Environment],
+    find: Callable[[str, list[Environment]], list[Environment]],
+    location: Location,
+) -> set[Environment]:
+    found: set[Environment] = set()
+    for index, word in enumerate(words):
+        try:
+            matches = find(word.strip().lower(), rows)
+        except ValueError:
+            matches = []
+        if not matches:
+            is_keras = location[-1] == "keras"
+            known = dict.fromkeys(row.keras if is_keras else row.series for row in rows)
+            message = f"no cell has {location[-1]}: {word}. {suggest(word + '0', known)}"
+            raise EntryError((*location, index), message)
+        found.update(matches)
+    return found
+
+
+def _rows_named(word: str, rows: list[Environment]) -> list[Environment]:
+    """all, oldest, newest, a version, or an id such as tf2.22-tfkeras."""
+    if word == "all":
+        return rows
+    if word in ("oldest", "newest", "latest"):
+        version = rows[0 if word == "oldest" else -1].tensorflow
+        return [next(row for row in rows if row.tensorflow == version)]
+    if by_id := [row for row in rows if row.id == word]:
+        return by_id
+    wanted = environments.parse_version(word, "TensorFlow").release
+    return [row for row in rows if Version(row.tensorflow).release[: len(wanted)] == wanted]
+
+
+def _rows_with_keras(word: str, rows: list[Environment]) -> list[Environment]:
+    """default, tf-keras, or a version."""
+    if word == "default":
+        return [row for row in rows if row.has_default_keras]
+    if environments.names_tf_keras(word):
+        return [row for row in rows if row.legacy_keras]
+    wanted = (int(word),) if word.isdecimal() else environments.parse_version(word, "Keras").release
+    return [row for row in rows if Version(row.keras).release[: len(wanted)] == wanted]
+
+
+def workload_names(words: list[str] | None, known: Iterable[str], location: Location) -> list[str]:
+    names = {name.lower(): name for name in known}
+    for word in words or ():
+        if word.lower() not in names:
+            message = f"unknown workload {word!r}. {suggest(word, sorted(names.values()))}"
+            raise EntryError((*location, "workload"), message)
+    return [names[word.lower()] for word in words or ()]
+
+
+def sorted_rows(rows: Iterable[Environment]) -> list[Environment]:
+    return sorted(rows, key=lambda row: row.sort_key)

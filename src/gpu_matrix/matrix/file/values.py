@@ -1,0 +1,97 @@
+"""The kinds of value in a matrix file, each in the spellings that people use."""
+
+import re
+from typing import Annotated, Any, TypeVar
+
+from packaging.requirements import InvalidRequirement, Requirement
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+
+from multi_gpu_common.durations import NUMBER, parse_seconds
+
+MAX_DEVICES = 1024
+
+T = TypeVar("T")
+
+_BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_LEAST_MEMORY = 64 * 2**20
+
+
+def _listed(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _split(value: Any) -> Any:
+    """`1, 2, 4` without its brackets is a list too."""
+    if isinstance(value, str):
+        return [part.strip(" \"'") for part in value.split(",") if part.strip()]
+    return _listed(value)
+
+
+def _not_empty(values: list[T]) -> list[T]:
+    if not values:
+        raise ValueError("the list is empty, so it selects no cell. Give at least one value.")
+    return values
+
+
+def lowercase(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _bytes(value: Any) -> int:
+    match = re.fullmatch(rf"({NUMBER})\s*(?:([kmgt])i?)?b?", str(value).strip().lower()[:40])
+    size = int(float(match[1]) * _BYTES.get(match[2], 1)) if match else 0
+    if size < _LEAST_MEMORY:
+        raise ValueError(f"{value!r} is not a memory limit of 64m or more. Write one such as 4g.")
+    return size
+
+
+def _percent_as_fraction(value: Any) -> Any:
+    match = re.fullmatch(rf"({NUMBER})\s*%", str(value).strip()[:40])
+    return f"{match[1]}e-2" if match else value
+
+
+def _name(value: str) -> str:
+    # Names go into cell ids, and from there into paths, image tags and job names.
+    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,38}[A-Za-z0-9])?", value):
+        suggestion = re.sub(r"[^A-Za-z0-9]+", "-", value)[:40].strip("-") or "model"
+        raise ValueError(
+            f"{value!r} cannot be a name: use up to 40 letters and digits, with _ . or - "
+            f"between them. Did you mean {suggestion!r}?"
+        )
+    return value
+
+
+def _dotted_name(value: str) -> str:
+    if not all(part.isidentifier() for part in value.split(".")):
+        raise ValueError(f"{value!r} is not a Python name, such as build or my_package.models.")
+    return value
+
+
+def _requirement(value: str) -> str:
+    try:
+        requirement = Requirement(value)
+    except InvalidRequirement:
+        requirement = None
+    if requirement is None or not value.isprintable():
+        raise ValueError(f"{value!r} is not a requirement, such as scikit-learn==1.5.2.")
+    if requirement.name.lower().replace("_", "-") in ("tensorflow", "keras", "tf-keras"):
+        raise ValueError(f"the version of {requirement.name} comes from the `tensorflow` axis.")
+    return value
+
+
+Listed = Annotated[list[T], BeforeValidator(_listed)]
+Axis = Annotated[list[T], BeforeValidator(_split), AfterValidator(_not_empty)]
+
+Count = Annotated[int, Field(ge=1, le=MAX_DEVICES)]
+Positive = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+MetricValue = Annotated[float, BeforeValidator(_percent_as_fraction), Field(allow_inf_nan=False)]
+Seconds = Annotated[float, PlainValidator(parse_seconds)]
+Bytes = Annotated[int, PlainValidator(_bytes)]
+Tolerance = Annotated[MetricValue, Field(ge=0)]
+Name = Annotated[str, AfterValidator(_name)]
+ProfileName = Annotated[Name, BeforeValidator(lowercase)]
+DottedName = Annotated[str, AfterValidator(_dotted_name)]
+RequirementText = Annotated[str, AfterValidator(_requirement)]

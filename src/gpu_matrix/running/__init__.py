@@ -1,0 +1,1 @@
+"""From cells to their results: staging their inputs, starting them and reading their output."""

@@ -1,0 +1,187 @@
+"""Runs one cell, the benchmark and then the wrapper's tests, and reads what it leaves behind."""
+
+import json
+import re
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from junitparser import JUnitXml, JUnitXmlError
+
+from gpu_matrix.backends.base import Job, Outcome, run_jobs
+from gpu_matrix.backends.gpus import Gpu
+from gpu_matrix.formats.records import CellResult, Status, SuiteCounts
+from gpu_matrix.matrix.cells import Cell
+from gpu_matrix.running.lab import Lab
+from gpu_matrix.running.run_folder import BENCHMARK_LOG
+from multi_gpu_bench.cell.spec import INITIAL_WEIGHTS_FILE, PROGRESS_FILE
+
+BENCHMARK_JSON = "benchmark.json"
+_BENCHMARK_XML = "benchmark.xml"
+_TESTS_XML = "tests.xml"
+_SELECTIONS = {"fast": "fast", "all": "not slow and not docker"}
+_MEMORY_ERRORS = ("ResourceExhaustedError", "MemoryError")
+_PYTEST_DEVICES = 4
+
+Show = Callable[[str], None]
+
+
+class CellRun:
+    def __init__(self, lab: Lab, cell: Cell, show: Show) -> None:
+        self._lab = lab
+        self._cell = cell
+        self._show = show
+        self._folder = lab.out / cell.id
+        # Worker 0 is the chief, and its files are the cell's.
+        others = (self._folder / f"worker-{index}" for index in range(1, cell.workers))
+        self._work_dirs = [self._folder, *others]
+
+    def run(self, blank: CellResult) -> CellResult:
+        """`blank` with the cell's status and measurements."""
+        lab, cell = self._lab, self._cell
+        facts: dict[str, Any] = {}
+        with lab.lease(cell.devices, lambda: self._show("waiting for a free GPU")) as gpus:
+            started = time.monotonic()
+            outcome = self._benchmark(gpus)
+            if outcome.status is Status.PASSED:
+                outcome, facts = self._read_measurements()
+            if outcome.status is Status.PASSED and cell.settings.tests != "none":
+                left = cell.settings.timeout_seconds - (time.monotonic() - started)
+                outcome, facts["tests"] = self._test(gpus[: cell.gpus], left)
+        if outcome.status is Status.TIMEOUT:
+            limit = cell.settings.timeout_seconds
+            outcome = Outcome(Status.TIMEOUT, f"it was stopped at its time limit of {limit:g} s")
+        facts["provenance"] = {
+            **facts.get("provenance", {}),
+            "image_id": lab.prepare(lab.software(cell)),
+            "benchmark_sha256": lab.benchmark_sha256(cell),
+            "driver": gpus[0].driver if gpus else None,
+        }
+        facts |= {"status": outcome.status, "reason": outcome.reason}
+        facts["seconds"] = time.monotonic() - started
+        return CellResult.model_validate(blank.model_dump() | facts)
+
+    def _pytest(self, target: str, report: str) -> list[str]:
+        code = self._lab.backend.locate(self._lab.code)
+        return [
+            *("-m", "pytest", f"{code}/{target}", "-c", f"{code}/pyproject.toml"),
+            *("-p", "no:cacheprovider", "--tb=short", f"--junitxml={report}"),
+        ]
+
+    def _benchmark(self, gpus: Sequence[Gpu]) -> Outcome:
+        lab, cell = self._lab, self._cell
+        arguments = self._pytest("benchmarks/test_training.py", _BENCHMARK_XML)
+        arguments += ["--capture=no", f"--benchmark-json={BENCHMARK_JSON}"]
+        shares = (gpus[first : first + cell.gpus] for first in range(0, cell.devices, cell.gpus))
+        jobs = [
+            lab.job(cell, arguments, folder, folder / BENCHMARK_LOG, share)
+            for folder, share in zip(self._work_dirs, shares, strict=True)
+        ]
+        if cell.workers > 1:
+            cluster = {"worker": lab.backend.addresses(cell.workers)}
+            tasks = ({"type": "worker", "index": index} for index in range(cell.workers))
+            configs = (json.dumps({"cluster": cluster, "task": task}) for task in tasks)
+            jobs = [_with(job, TF_CONFIG=config) for job, config in zip(jobs, configs, strict=True)]
+        self._show("starting")
+        try:
+            outcome = run_jobs(lab.backend, jobs, self._show_epoch)
+        finally:
+            self._tidy()
+        if outcome.status is Status.PASSED:
+            self._keep_initial_weights()
+        return _refine(outcome, self._work_dirs[outcome.worker] / _BENCHMARK_XML, cell.workers)
+
+    def _show_epoch(self) -> None:
+        with suppress(OSError):
+            if text := (self._folder / PROGRESS_FILE).read_text(errors="replace"):
+                self._show(text)
+
+    def _tidy(self) -> None:
+        for folder in self._work_dirs:
+            (folder / PROGRESS_FILE).unlink(missing_ok=True)
+            # pytest-benchmark opens its file at the start, and cannot read it back if left empty.
+            report = folder / BENCHMARK_JSON
+            if report.exists() and report.stat().st_size == 0:
+                report.unlink()
+
+    def _keep_initial_weights(self) -> None:
+        written = self._folder / INITIAL_WEIGHTS_FILE
+        if written.exists():
+            stored = self._lab.initial_weights(self._cell)
+            stored.parent.mkdir(exist_ok=True)
+            written.replace(stored).chmod(0o644)
+
+    def _read_measurements(self) -> tuple[Outcome, dict[str, Any]]:
+        try:
+            reports = [json.loads((d / BENCHMARK_JSON).read_bytes()) for d in self._work_dirs]
+            workers = [report["benchmarks"][0]["extra_info"] for report in reports]
+            hashes = {facts["weights_sha256"] for facts in workers}
+        except (OSError, ValueError, LookupError):
+            return Outcome(Status.CRASHED, "it ended without writing its measurements"), {}
+        if len(hashes) > 1:
+            return Outcome(Status.FAILED, "its workers ended with different weights"), workers[0]
+        return Outcome(Status.PASSED), workers[0]
+
+    def _test(self, gpus: Sequence[Gpu], seconds: float) -> tuple[Outcome, SuiteCounts | None]:
+        lab, cell = self._lab, self._cell
+        self._show("testing the wrapper")
+        arguments = self._pytest("tests/multi_gpu", _TESTS_XML)
+        arguments += ["-m", _SELECTIONS[cell.settings.tests]]
+        job = lab.job(cell, arguments, self._folder, self._folder / "tests.log", gpus)
+        job = _with(job, MULTI_GPU_TEST_DEVICES=str(cell.gpus))
+        if lab.simulated:  # some tests compare the cell's count with others
+            job = _with(job, MULTI_GPU_SIMULATE=str(max(cell.gpus, _PYTEST_DEVICES)))
+        outcome = run_jobs(lab.backend, [replace(job, timeout_seconds=max(seconds, 0))])
+        shutil.rmtree(self._folder / ".hypothesis", ignore_errors=True)
+        counts, _ = _read_junit(self._folder / _TESTS_XML)
+        if counts and counts.failed:
+            reason = f"{counts.failed} of {counts.total} tests failed, first {counts.failures[0]}"
+            return Outcome(Status.FAILED, reason), counts
+        none_ran = counts.total == counts.skipped if counts else outcome.status is Status.PASSED
+        if none_ran:
+            return Outcome(Status.FAILED, "none of the wrapper's tests ran"), counts
+        return outcome, counts
+
+
+def find_logs(out: Path, cell_id: str) -> dict[str, str]:
+    folder = out / cell_id
+    logs = [*sorted(folder.glob("*.log")), *sorted(folder.glob("*/*.log"))]
+    return {
+        " ".join(log.relative_to(folder).with_suffix("").parts): log.relative_to(out).as_posix()
+        for log in logs
+    }
+
+
+def _with(job: Job, **variables: str) -> Job:
+    return replace(job, variables={**job.variables, **variables})
+
+
+def _refine(outcome: Outcome, report: Path, workers: int) -> Outcome:
+    """An exit code says little. If pytest lived to write its report, the reason is there."""
+    _, messages = _read_junit(report)
+    if outcome.status is not Status.CRASHED or not messages:
+        return outcome
+    prefix = f"worker {outcome.worker}: " if workers > 1 else ""
+    exhausted = messages[0].partition(":")[0].endswith(_MEMORY_ERRORS)
+    reason = re.sub(r"^(\w+\.)+(?=\w+: )", "", messages[0]).removeprefix("CellError: ")
+    return Outcome(Status.OUT_OF_MEMORY if exhausted else Status.FAILED, prefix + reason[:500])
+
+
+def _read_junit(path: Path) -> tuple[SuiteCounts | None, list[str]]:
+    """The counts, and the message of each failure."""
+    try:
+        cases = [case for suite in JUnitXml.fromfile(str(path)) for case in suite]
+    except (OSError, SyntaxError, JUnitXmlError):
+        return None, []
+    failed = [case for case in cases if not case.is_passed and not case.is_skipped]
+    counts = SuiteCounts(
+        total=len(cases),
+        failed=len(failed),
+        skipped=sum(case.is_skipped for case in cases),
+        failures=[f"{case.classname}::{case.name}" for case in failed],
+    )
+    return counts, [" ".join((case.result[0].message or "").split()) for case in failed]

@@ -1,0 +1,230 @@
+"""Everything that it takes to run Python in a cell's environment, on either backend."""
+
+import os
+import platform
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from gpu_matrix import assets
+from gpu_matrix.backends import choose_backend, gpus
+from gpu_matrix.backends.base import Backend, Job, Mount, Outcome, run_jobs
+from gpu_matrix.backends.gpus import Gpu
+from gpu_matrix.errors import HostError
+from gpu_matrix.interrupts import uninterrupted
+from gpu_matrix.matrix.cells import FULL_PROFILE, Cell, Matrix
+from gpu_matrix.matrix.file import find_matrix
+from gpu_matrix.running import staging
+from gpu_matrix.running.options import LaunchOptions
+from gpu_matrix.running.run_folder import BUILD_LOGS, INITIAL_WEIGHTS, hold
+from gpu_matrix.software import installers, locks
+from gpu_matrix.software.locks import Software
+from multi_gpu_bench.cell.spec import SPEC_VARIABLE, CellSpec, WorkloadSpec
+
+# Names how an epoch is trained and timed. A change to that needs a new value here, after which
+# earlier runs no longer count as the same work.
+_HARNESS_REVISION = (
+    assets.Hashed("284b21164c81aec517acfcbe512a0d65090aeaa97171f1b21f6eea74a8323147"),
+    assets.Hashed("7dca449821349c6203466affbe603250e5b1814faade435d65cabbcd1106a228"),
+)
+
+
+class Lab:
+    """Made by `open_lab`."""
+
+    def __init__(self, args: LaunchOptions, matrix: Matrix, scratch: Path) -> None:
+        self.matrix = matrix
+        self.out: Path = args.out.resolve()
+        self.scratch = scratch
+        self.gpus, self.simulation_reason = _find_gpus(args.require_gpu)
+        self.code = Mount(scratch / "code", "code")
+        self.code_sha256 = staging.stage_code(self.code.source)
+        self._args = args
+        self._workloads: dict[tuple[str, bool], staging.StagedWorkload] = {}
+        self._image_ids: dict[Software, str] = {}
+
+    @property
+    def simulated(self) -> bool:
+        return not self.gpus
+
+    @cached_property
+    def _choice(self) -> tuple[Backend, str]:
+        log = assets.cache_dir() / "base-image.log"
+        return choose_backend(self._args.backend, self.gpus, self.out, self.scratch, log)
+
+    @property
+    def backend(self) -> Backend:
+        return self._choice[0]
+
+    @property
+    def backend_reason(self) -> str:
+        return self._choice[1]
+
+    def software(self, cell: Cell) -> Software:
+        return Software(cell.environment, not self.simulated, cell.workload.requirements)
+
+    def build_log(self, software: Software) -> Path:
+        return self.out / BUILD_LOGS / f"{software.name}.log"
+
+    def prepare(self, software: Software) -> str:
+        """Build the image or virtual environment if need be, and return its id."""
+        if software not in self._image_ids:
+            self._image_ids[software] = self.backend.prepare(software, self.build_log(software))
+        return self._image_ids[software]
+
+    def staged(self, cell: Cell) -> staging.StagedWorkload:
+        """Raises an InputError if the workload's files are missing or damaged."""
+        key = (cell.workload.name, cell.profile == FULL_PROFILE)
+        if key not in self._workloads:
+            folder = self.scratch / "workloads" / str(len(self._workloads))
+            if cell.workload.builtin:
+                staged = staging.stage_mnist(self._args.data, key[1], folder)
+            else:
+                as_nobody = os.getuid() == 0 and self._args.backend != "venv"
+                staged = staging.stage_workload(cell.workload, folder, as_nobody)
+            self._workloads[key] = staged
+        return self._workloads[key]
+
+    def initial_weights(self, cell: Cell) -> Path:
+        """Where the run's first cell of this workload leaves its weights for the others."""
+        key = assets.digest([self.staged(cell).source_sha256, cell.settings.seed])[:12]
+        return self.out / INITIAL_WEIGHTS / f"{cell.workload.name}-{key}.npz"
+
+    def benchmark_sha256(self, cell: Cell) -> str:
+        """Equal for two cells that time the same work, whatever the wrapper's code."""
+        settings = cell.settings
+        return assets.digest(
+            [
+                *_HARNESS_REVISION,
+                self.staged(cell).source_sha256,
+                (settings.epochs, settings.batch_size, settings.train_rows, settings.seed),
+                cell.workload.metric,
+            ]
+        )
+
+    def fingerprint(self, cell: Cell) -> str:
+        """Changes with anything that could change the cell's result, but not with its criteria."""
+        software, settings = self.software(cell), cell.settings
+        return assets.digest(
+            [
+                (cell.id, cell.shards, settings.threads, settings.onednn),
+                (settings.tests, self.code_sha256, self.staged(cell).inputs_sha256),
+                (self.backend.name, platform.machine(), {gpu.name for gpu in self.gpus[:1]}),
+                self.benchmark_sha256(cell),
+                locks.lock_for(software, self.build_log(software)),
+                assets.DOCKERFILE,
+            ]
+        )
+
+    def lease(
+        self, count: int, waiting: Callable[[], None] = lambda: None
+    ) -> AbstractContextManager[list[Gpu]]:
+        """`count` GPUs for this run alone; none where devices are simulated."""
+        if self.gpus and count > len(self.gpus):
+            raise HostError(f"The cell needs {count} GPUs, and this host has {len(self.gpus)}.")
+        return gpus.lease(self.gpus, count if self.gpus else 0, waiting)
+
+    def job(
+        self, cell: Cell, arguments: Sequence[str], work_dir: Path, log: Path, leased: Sequence[Gpu]
+    ) -> Job:
+        """`python ARGUMENTS` with the cell's software, settings, workload and data."""
+        staged, settings = self.staged(cell), cell.settings
+        stored = self.initial_weights(cell)
+        weights = Mount(stored, "initial-weights.npz") if stored.exists() else None
+        variables = {
+            SPEC_VARIABLE: self._spec(cell, weights).to_json(),
+            "PYTHONPATH": f"{self.backend.locate(self.code)}/src",
+            "PYTHONHASHSEED": "0",
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONFAULTHANDLER": "1",
+            "TF_ENABLE_ONEDNN_OPTS": str(int(settings.onednn)),
+            "TF_USE_LEGACY_KERAS": str(int(cell.environment.legacy_keras)),
+        }
+        if self.simulated:
+            variables["MULTI_GPU_SIMULATE"] = str(cell.gpus)
+        work_dir.mkdir(parents=True, exist_ok=True)
+        return Job(
+            software=self.software(cell),
+            arguments=arguments,
+            variables=variables,
+            work_dir=work_dir.resolve(),
+            log=log.resolve(),
+            timeout_seconds=settings.timeout_seconds,
+            mounts=[m for m in (self.code, staged.code, weights, *staged.data.values()) if m],
+            gpus=leased,
+            memory_bytes=settings.memory_bytes,
+        )
+
+    def run_module(
+        self, cell: Cell, arguments: Sequence[str], work_dir: Path, log: Path, timeout: float
+    ) -> Outcome:
+        """`python -m ARGUMENTS` as one worker of the cell. It starts in `work_dir`."""
+        self.prepare(self.software(cell))
+        with self.lease(cell.gpus) as leased:
+            job = self.job(replace(cell, workers=1), ["-m", *arguments], work_dir, log, leased)
+            return run_jobs(self.backend, [replace(job, timeout_seconds=timeout)])
+
+    def close(self) -> None:
+        with uninterrupted():
+            installers.stop_tools()
+            if "_choice" in vars(self):
+                self.backend.close()
+
+    def _spec(self, cell: Cell, weights: Mount | None) -> CellSpec:
+        locate, staged, workload = self.backend.locate, self.staged(cell), cell.workload
+        found = WorkloadSpec(data={name: locate(mount) for name, mount in staged.data.items()})
+        if staged.code:
+            found = replace(
+                found,
+                module=workload.module or "",
+                file=f"{locate(staged.code)}/{workload.file.name}" if workload.file else None,
+                folder=locate(staged.code),
+                function=workload.function,
+                metric=workload.metric,
+            )
+        return CellSpec(
+            id=cell.id,
+            tensorflow=cell.environment.tensorflow,
+            keras=cell.environment.keras,
+            legacy_keras=cell.environment.legacy_keras,
+            gpus=cell.gpus,
+            workers=cell.workers,
+            simulated=self.simulated,
+            plain=cell.baseline,
+            shards=cell.shards,
+            epochs=cell.settings.epochs,
+            batch_size=cell.settings.batch_size,
+            train_rows=cell.settings.train_rows,
+            seed=cell.settings.seed,
+            threads=cell.settings.threads,
+            workload=found,
+            initial_weights=locate(weights) if weights else None,
+        )
+
+
+@contextmanager
+def open_lab(args: LaunchOptions, matrix: Matrix | None = None) -> Iterator[Lab]:
+    """No other run can use the output folder meanwhile."""
+    matrix = matrix or find_matrix(args.matrix)
+    with ExitStack() as stack:
+        stack.enter_context(hold(args.out))
+        scratch = tempfile.TemporaryDirectory(prefix="gpu-matrix-", ignore_cleanup_errors=True)
+        lab = Lab(args, matrix, Path(stack.enter_context(scratch)))
+        stack.callback(lab.close)
+        yield lab
+
+
+def _find_gpus(required: bool) -> tuple[list[Gpu], str]:
+    """The GPUs, or why there are none."""
+    try:
+        found = gpus.visible_gpus()
+        hidden = "CUDA_VISIBLE_DEVICES" in os.environ
+        reason = "CUDA_VISIBLE_DEVICES leaves no GPU" if hidden else "this host has no NVIDIA GPU"
+    except HostError as error:
+        found, reason = [], str(error)
+    if required and not found:
+        raise HostError(f"--require-gpu was given, but {reason}. Try `gpu-matrix doctor`.")
+    return found, "" if found else reason

@@ -1,0 +1,63 @@
+"""What a run records about itself and the code that it was started on."""
+
+import secrets
+import shlex
+import subprocess
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+
+from gpu_matrix.formats.records import RunInfo
+from gpu_matrix.matrix.cells import Cell
+from gpu_matrix.running.lab import Lab
+from gpu_matrix.running.options import RunOptions
+from gpu_matrix.running.run_folder import INITIAL_WEIGHTS
+
+
+def describe_run(lab: Lab, args: RunOptions) -> RunInfo:
+    started = datetime.now(UTC)
+    commit, dirty = git_state(lab.matrix.path.resolve().parent, lab.out)
+    only = [word for glob in args.only for word in ("--only", glob)]
+    return RunInfo(
+        id=f"{started:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}",
+        started=started,
+        profile=args.profile,
+        backend=lab.backend.name,
+        backend_reason=lab.backend_reason,
+        simulated=lab.simulated,
+        commit=commit,
+        dirty=dirty,
+        tool_version=metadata.version("keras-multi-gpu"),
+        command=shlex.join([*_command(lab, args), *only]),
+    )
+
+
+def reproduce_command(lab: Lab, args: RunOptions, cell: Cell) -> str:
+    """Runs the cell, and the plain Keras run beside it."""
+    words = [*_command(lab, args), "--only", cell.id]
+    if not cell.workload.builtin:  # another version of Keras may have drawn its initial weights
+        words += ["--initial-weights", str(args.out / INITIAL_WEIGHTS)]
+    return shlex.join(words)
+
+
+def git_state(folder: Path, out: Path) -> tuple[str | None, bool | None]:
+    """The commit that `folder` is at, and whether anything but the results differs from it."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+
+    try:
+        top = Path(git("rev-parse", "--show-toplevel"))
+        inside = out != top and out.is_relative_to(top)
+        results = [f":(top,exclude,literal){out.relative_to(top)}"] if inside else []
+        return git("rev-parse", "HEAD"), bool(git("status", "--porcelain", "--", ":/", *results))
+    except (OSError, subprocess.CalledProcessError):
+        return None, None
+
+
+def _command(lab: Lab, args: RunOptions) -> list[str]:
+    words = ["gpu-matrix", "run", "--profile", args.profile, "--backend", lab.backend.name]
+    for option, path in (("--matrix", args.matrix), ("--data", args.data)):
+        words += [option, str(path)] if path else []
+    return words if lab.simulated else [*words, "--require-gpu"]

@@ -1,0 +1,57 @@
+"""A run in progress: what its stages share."""
+
+import time
+
+from gpu_matrix.formats.records import RESULT_FILE, CellResult, Status
+from gpu_matrix.formats.stored import save
+from gpu_matrix.interrupts import uninterrupted
+from gpu_matrix.matrix.cells import Cell, Selection
+from gpu_matrix.running.cell import find_logs
+from gpu_matrix.running.expected import placeholder
+from gpu_matrix.running.lab import Lab
+from gpu_matrix.running.options import RunOptions
+from gpu_matrix.running.progress import Display
+from gpu_matrix.running.provenance import describe_run, reproduce_command
+
+
+class Run:
+    def __init__(
+        self, lab: Lab, options: RunOptions, selection: Selection, display: Display
+    ) -> None:
+        self.lab = lab
+        self.options = options
+        self.selection = selection
+        self.display = display
+        self.started = time.monotonic()
+        self.info = describe_run(lab, options)
+        self.results: dict[str, CellResult] = {}
+        self.training: Cell | None = None
+        self.exit_code = 0  # set if it was cut short
+        # Each version's plain run comes first, and its cells straight after.
+        self.cells = [
+            cell
+            for plain in selection.baselines
+            for cell in (plain, *(c for c in selection.cells if c.baseline_id == plain.id))
+        ]
+
+    def pending(self) -> list[Cell]:
+        return [cell for cell in self.cells if cell.id not in self.results]
+
+    def blank(self, cell: Cell, status: Status, reason: str | None = None) -> CellResult:
+        lab = self.lab
+        result = placeholder(cell, lab.backend.name, lab.simulated, status, reason)
+        # No option selects a plain run alone: it comes with any cell of its version.
+        runnable = next(c for c in self.selection.cells if cell.id in (c.id, c.baseline_id))
+        result.reproduce = reproduce_command(lab, self.options, runnable)
+        return result
+
+    def record(self, cell: Cell, result: CellResult, keep: bool = True) -> None:
+        out = self.lab.out
+        result.logs = find_logs(out, cell.id)
+        if (build_log := self.lab.build_log(self.lab.software(cell))).exists():
+            result.logs["build"] = build_log.relative_to(out).as_posix()
+        with uninterrupted():
+            if keep:
+                save(result, out / cell.id / RESULT_FILE)
+            self.results[cell.id] = result
+            self.display.finished(result)

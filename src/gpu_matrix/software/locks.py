@@ -1,0 +1,125 @@
+"""Hash-locked requirements: those under ci/locks, and those resolved for any other software."""
+
+import platform
+import re
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from gpu_matrix import assets
+from gpu_matrix.matrix.environments import Environment
+from gpu_matrix.matrix.file import load_matrix
+from gpu_matrix.software import installers
+from multi_gpu_common.files import write_atomically
+
+# Debian 12, on which both base images are built.
+GLIBC_MINOR = 36
+
+
+@dataclass(frozen=True)
+class Software:
+    """Everything that is installed for a cell."""
+
+    environment: Environment
+    cuda: bool = False
+    extra: tuple[str, ...] = ()  # a workload's requirements
+
+    @property
+    def flavour(self) -> str:
+        return "cuda" if self.cuda else "cpu"
+
+    @property
+    def name(self) -> str:
+        extra = f"-with-{assets.digest(self.extra)[:8]}" if self.extra else ""
+        return f"{self.environment.id}-{self.flavour}{extra}"
+
+    @property
+    def parent(self) -> "Software | None":
+        """The same TensorFlow with the Keras of its time and nothing else, unless this is it."""
+        parent = Software(self.environment.with_default_keras(), self.cuda)
+        return None if parent == self else parent
+
+    def requirements(self) -> list[str]:
+        lines = (assets.LOCKS / "cell.in").read_text().splitlines()
+        common = [line for line in lines if line and not line.startswith("#")]
+        return [*self.environment.requirements(self.cuda), *common, *self.extra]
+
+
+def lock_for(software: Software, log: Path) -> str:
+    """The committed lock if there is one. Else one that is resolved once, and then cached."""
+    machine = platform.machine()
+    shipped = assets.LOCKS / f"{software.name}.txt"
+    if shipped.exists() and (text := shipped.read_text()).startswith(_header(software, machine)):
+        return text
+    preferred = lock_for(software.parent, log) if software.parent else ""
+    key = assets.digest([_header(software, machine), preferred])[:12]
+    cached = assets.cache_dir() / "locks" / f"{software.name}-{key}.txt"
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{cached}.lock"):
+        if not cached.exists():
+            write_atomically(cached, _resolve(software, machine, preferred, log))
+    return cached.read_text()
+
+
+def entries(lock: str) -> list[str]:
+    """Each requirement of a lock, with its hashes."""
+    return re.findall(r"^[^#\s].*(?:\n[ \t]+--hash.*)*", lock, re.MULTILINE)
+
+
+def added_to(parent_lock: str, lock: str) -> list[str]:
+    """The entries that turn an installation of one lock into one of the other."""
+    installed = {entry.partition("\\\n")[0] for entry in entries(parent_lock)}
+    return [entry for entry in entries(lock) if entry.partition("\\\n")[0] not in installed]
+
+
+def refresh(matrix_file: Path) -> None:
+    """Rewrite ci/locks with the newest dependencies of every version in a matrix file."""
+    environments = {cell.environment for cell in load_matrix(matrix_file).all_cells}
+    wanted = [Software(environment, cuda) for environment in environments for cuda in (False, True)]
+    locks: dict[Software, str] = {}
+    log = assets.cache_dir() / "lock.log"
+    log.unlink(missing_ok=True)
+    for software in sorted(wanted, key=lambda each: each.environment.sort_key):
+        preferred = locks.get(software.parent, "") if software.parent else ""
+        locks[software] = _resolve(software, "x86_64", preferred, log)
+    for old in assets.LOCKS.glob("tf*.txt"):
+        old.unlink()
+    for software, text in locks.items():
+        write_atomically(assets.LOCKS / f"{software.name}.txt", text)
+
+
+def _header(software: Software, machine: str) -> str:
+    requirements = " ".join(software.requirements())
+    return f"# Generated for Python {installers.PYTHON} on {machine} from: {requirements}\n"
+
+
+def _resolve(software: Software, machine: str, preferred: str, log: Path) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        wanted, output = Path(scratch, "requirements.in"), Path(scratch, "requirements.txt")
+        requirements, left_out = software.requirements(), []
+        if not software.cuda and (sys.platform, machine) == ("linux", "x86_64"):
+            # The same code without its GPU kernels, at less than half the size. Both are resolved,
+            # because other packages depend on TensorFlow by its usual name.
+            requirements.append(f"tensorflow-cpu=={software.environment.tensorflow}")
+            left_out = ["--no-emit-package=tensorflow"]
+        wanted.write_text("\n".join(requirements))
+        output.write_text(preferred)  # uv keeps the pins that it finds there, where it can
+        target = [f"--python-platform={machine}-manylinux_2_{GLIBC_MINOR}"]
+        installers.uv(
+            [
+                *("pip", "compile", "--quiet", wanted, "--output-file", output),
+                *("--generate-hashes", "--only-binary=:all:", "--no-header", "--no-annotate"),
+                *("--python-version", installers.PYTHON, "--python", sys.executable),
+                *(target if sys.platform == "linux" else []),
+                *left_out,
+            ],
+            log,
+        )
+        return _header(software, machine) + "\n".join(entries(output.read_text())) + "\n"
+
+
+if __name__ == "__main__":
+    refresh(assets.DEFAULT_MATRIX)

@@ -1,0 +1,162 @@
+"""Is this machine ready to run the matrix, and if not, how is it mended?"""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from gpu_matrix import assets
+from gpu_matrix.backends import gpus, images
+from gpu_matrix.backends.docker_engine import Engine
+from gpu_matrix.errors import HostError
+from gpu_matrix.matrix.cells import Cell
+from gpu_matrix.report.text import count
+
+# The oldest Linux driver for CUDA 12, which every supported TensorFlow is built on.
+OLDEST_DRIVER = 525
+# Room for one version's wheels and what they unpack to.
+CPU_GIB, CUDA_GIB = 3, 12
+RESULTS_GIB = 1
+
+# Docker serves a request for GPUs through this program; no "nvidia" runtime need be registered.
+_TOOLKIT_HOOK = "nvidia-container-runtime-hook"
+_TOOLKIT_GUIDE = (
+    "https://docs.nvidia.com/datacenter/cloud-native/container-toolkit/latest/install-guide.html"
+)
+
+
+class Health(StrEnum):
+    OK = "ok"
+    WARNING = "warning"  # a run works, but with less
+    PROBLEM = "problem"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    topic: str
+    health: Health
+    found: str
+    remedy: str = ""
+
+
+def examine(cells: Sequence[Cell], out: Path, require_gpu: bool) -> list[Diagnosis]:
+    """With `require_gpu`, whatever keeps a cell from real GPUs in Docker is a problem."""
+    lacking = Health.PROBLEM if require_gpu else Health.WARNING
+    engine, docker = _docker(lacking)
+    installed, driver = _driver(lacking)
+    return [
+        docker,
+        *([_base_image(engine)] if engine else []),
+        driver,
+        _toolkit(engine, Health.PROBLEM if engine and installed else lacking),
+        _gpus(installed, max((cell.devices for cell in cells), default=1), lacking),
+        *_disks(engine, out, len({cell.environment.tensorflow for cell in cells}), bool(installed)),
+    ]
+
+
+def _docker(lacking: Health) -> tuple[Engine | None, Diagnosis]:
+    try:
+        engine = Engine.connect()
+    except HostError as error:
+        if "permission denied" in str(error).lower():
+            remedy = "Run `sudo usermod -aG docker $USER`, and log in again."
+        elif "DOCKER_HOST" in os.environ:
+            remedy = "Start the engine that DOCKER_HOST names, or unset that variable."
+        elif shutil.which("docker"):
+            remedy = "Start it with `sudo systemctl start docker`."
+        else:
+            remedy = "Install it: https://docs.docker.com/engine/install/"
+        found = f"{error}, so `--backend auto` would use virtual environments"
+        return None, Diagnosis("Docker", lacking, found, remedy)
+    return engine, Diagnosis("Docker", Health.OK, f"engine {engine.version}")
+
+
+def _base_image(engine: Engine) -> Diagnosis:
+    for tag in (images.LOCAL_BASE, images.OFFICIAL_BASE):
+        if engine.has_image(tag):
+            return Diagnosis("Base image", Health.OK, tag)
+    return Diagnosis(
+        "Base image",
+        Health.WARNING,
+        f"none yet, so the first run pulls {images.OFFICIAL_BASE}",
+        f"Where no registry is reachable, run {assets.BASE_IMAGE_SCRIPT}.",
+    )
+
+
+def _driver(lacking: Health) -> tuple[list[gpus.Gpu], Diagnosis]:
+    remedy = f"Install NVIDIA's driver, {OLDEST_DRIVER} or newer, and reboot. CUDA is not needed."
+    try:
+        installed = gpus.installed_gpus()
+    except HostError as error:
+        remedy = "Reboot if the driver has just been updated; otherwise install it again."
+        return [], Diagnosis("Driver", Health.PROBLEM, str(error), remedy)
+    if not installed:
+        found = "nvidia-smi lists no GPU" if shutil.which("nvidia-smi") else "no nvidia-smi"
+        return [], Diagnosis("Driver", lacking, found, remedy)
+    version = installed[0].driver
+    major = version.partition(".")[0]
+    if major.isdecimal() and int(major) < OLDEST_DRIVER:
+        found = f"{version} is too old for CUDA 12"
+        return installed, Diagnosis("Driver", Health.PROBLEM, found, remedy)
+    return installed, Diagnosis("Driver", Health.OK, version)
+
+
+def _toolkit(engine: Engine | None, lacking: Health) -> Diagnosis:
+    if shutil.which(_TOOLKIT_HOOK) or (engine and "nvidia" in engine.runtimes):
+        return Diagnosis("Toolkit", Health.OK, "the NVIDIA Container Toolkit is installed")
+    return Diagnosis(
+        "Toolkit",
+        lacking,
+        "no NVIDIA Container Toolkit, so containers cannot get GPUs",
+        f"Install it ({_TOOLKIT_GUIDE}), then run `sudo nvidia-ctk runtime configure "
+        "--runtime=docker` and `sudo systemctl restart docker`.",
+    )
+
+
+def _gpus(installed: Sequence[gpus.Gpu], needed: int, lacking: Health) -> Diagnosis:
+    if not installed:
+        found = "none, so a run would simulate devices on the CPU"
+        return Diagnosis("GPUs", lacking, found, "For real timings, use a host with NVIDIA GPUs.")
+    try:
+        visible = gpus.visible_gpus()
+    except HostError as error:
+        return Diagnosis("GPUs", Health.PROBLEM, str(error), "Name whole GPUs, or unset it.")
+    models = sorted({gpu.name for gpu in visible})
+    found = count(len(visible), "GPU") + (f" ({', '.join(models)})" if models else "")
+    if len(visible) < len(installed):
+        found += f"; CUDA_VISIBLE_DEVICES hides {len(installed) - len(visible)}"
+    if len(visible) < needed:
+        enough_hidden = len(installed) >= needed
+        remedy = "Widen CUDA_VISIBLE_DEVICES" if enough_hidden else "Use a host with more GPUs"
+        remedy += ", or leave the larger cells out with `exclude` or --only."
+        return Diagnosis("GPUs", lacking, f"{found}; the largest cell needs {needed}", remedy)
+    if len(models) > 1:
+        remedy = "Bits can differ between models. Name one kind in CUDA_VISIBLE_DEVICES."
+        return Diagnosis("GPUs", Health.WARNING, found, remedy)
+    return Diagnosis("GPUs", Health.OK, found)
+
+
+def _disks(engine: Engine | None, out: Path, versions: int, cuda: bool) -> Iterator[Diagnosis]:
+    each = CUDA_GIB if cuda else CPU_GIB
+    if engine and engine.root_dir:
+        remedy = "Remove old images: `docker image ls gpu-matrix`, then `docker image rm`."
+        yield _disk("images", Path(engine.root_dir), each * max(versions, 1), remedy)
+    cache = assets.cache_dir()
+    remedy = f"Empty {cache}, or set GPU_MATRIX_CACHE to a folder on a larger disk."
+    yield _disk("the cache", cache, each * (1 if engine else max(versions, 1)), remedy)
+    yield _disk("results", out, RESULTS_GIB, "Free some space, or use another --out.")
+
+
+def _disk(purpose: str, folder: Path, wanted_gib: int, remedy: str) -> Diagnosis:
+    # The folder may not exist yet, or may be closed to this user, as Docker's is.
+    folder = folder.absolute()
+    existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    free = shutil.disk_usage(existing).free / 2**30
+    found = f"{free:.1f} GiB free for {purpose}, in {folder}"
+    if free >= wanted_gib:
+        return Diagnosis("Disk", Health.OK, found)
+    # What is built already needs no more room, so only a nearly full disk is sure to stop a run.
+    health = Health.PROBLEM if free < RESULTS_GIB else Health.WARNING
+    return Diagnosis("Disk", health, f"{found}; a first run needs about {wanted_gib} GiB", remedy)

@@ -1,0 +1,57 @@
+"""A run of the matrix, from the selection to the reports."""
+
+import time
+
+from rich.console import Console
+
+from gpu_matrix import report
+from gpu_matrix.errors import ExitCode
+from gpu_matrix.explain.mismatches import explain_mismatches
+from gpu_matrix.formats.records import SUMMARY_FILE, Summary
+from gpu_matrix.formats.stored import save
+from gpu_matrix.interrupts import uninterrupted
+from gpu_matrix.matrix.cells import select
+from gpu_matrix.matrix.file import find_matrix
+from gpu_matrix.report.terminal import print_summary
+from gpu_matrix.results.verdict import judge
+from gpu_matrix.running import progress, stages
+from gpu_matrix.running.expected import criteria_of
+from gpu_matrix.running.lab import open_lab
+from gpu_matrix.running.options import RunOptions
+from gpu_matrix.running.state import Run
+
+
+def run_matrix(args: RunOptions, console: Console) -> int:
+    """Run the selected cells, write the reports, and return the exit code."""
+    matrix = find_matrix(args.matrix)
+    selection = select(matrix, args.profile, args.only)
+    summary = None
+    with open_lab(args, matrix) as lab:
+        for cell in selection.cells:
+            lab.staged(cell)
+        with progress.live(console, len(selection.cells) + len(selection.baselines)) as display:
+            run = Run(lab, args, selection, display)
+            stages.announce(run)
+            stages.keep_finished_cells(run)
+            stages.clear_the_way(run, report.FILES)
+            with stages.surviving_a_stop(run):
+                stages.skip_what_does_not_fit(run)
+                stages.build(run)
+                stages.train(run)
+                summary = explain_mismatches(lab, _judge(run), run.cells, display)
+        with uninterrupted():
+            summary = summary or _judge(run)
+            _write(run, summary, console)
+    return run.exit_code or (ExitCode.OK if summary.verdict == "pass" else ExitCode.FAILED)
+
+
+def _judge(run: Run) -> Summary:
+    return judge(run.info, (run.results[cell.id] for cell in run.cells), criteria_of(run.cells))
+
+
+def _write(run: Run, summary: Summary, console: Console) -> None:
+    summary.run.seconds = time.monotonic() - run.started
+    save(summary, run.lab.out / SUMMARY_FILE)
+    report.write_reports(summary, run.lab.out)
+    print_summary(summary, console)
+    console.print(f"Report: {run.options.out / report.HTML_FILE}", markup=False, soft_wrap=True)

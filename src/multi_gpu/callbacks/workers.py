@@ -1,0 +1,65 @@
+"""Fits a script's callbacks to several workers: only the chief writes, and all stay in step."""
+
+import warnings
+from typing import Any
+
+import tensorflow as tf
+
+from multi_gpu.callbacks.resume import ExactResume
+from multi_gpu.cluster.cluster import Cluster
+from multi_gpu.cluster.errors import DriftWarning
+from multi_gpu.cluster.membership import current_cluster
+from multi_gpu.compat import backing_variable, keras, optimizer_variables
+from multi_gpu.compat.types import (
+    Callback,
+    Logs,
+)
+
+_WRITERS = (keras.callbacks.CSVLogger, keras.callbacks.ModelCheckpoint, keras.callbacks.TensorBoard)
+
+
+def callbacks_for_this_worker(callbacks: Any) -> Any:
+    """What this worker passes to Keras in place of `callbacks`."""
+    cluster = current_cluster()
+    if cluster is None:
+        return callbacks
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks.callbacks = [c for c in callbacks.callbacks if _runs_on(cluster, c)]
+        return callbacks
+    given = tf.nest.flatten(callbacks) if callbacks else []
+    return [_KeepEqual(cluster), *(_shared(c) for c in given if _runs_on(cluster, c))]
+
+
+def _runs_on(cluster: Cluster, callback: Callback) -> bool:
+    return cluster.is_chief or not isinstance(callback, _WRITERS)
+
+
+def _shared(callback: Callback) -> Any:
+    """BackupAndRestore would restore only the worker that has the files."""
+    if not isinstance(callback, keras.callbacks.BackupAndRestore):
+        return callback
+    return ExactResume(
+        callback.backup_dir,
+        every_steps=None if callback.save_freq == "epoch" else callback.save_freq or None,
+        delete_when_done=callback.delete_checkpoint,
+    )
+
+
+class _KeepEqual(keras.callbacks.Callback):
+    """Each worker repeats the update, which other hardware or thread counts may round otherwise."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__()
+        self._cluster = cluster
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        weights = map(backing_variable, self.model.weights)
+        variables = [*weights, *optimizer_variables(self.model).values()]
+        if differing := self._cluster.copy_from_chief(variables):
+            warnings.warn(
+                f"{differing} variable(s) differed between the workers at the end of an epoch, and "
+                "now have the chief's values. The workers differ in hardware, thread counts or "
+                "callbacks, so this run will not have the bits of one on another worker count.",
+                DriftWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,1 @@
+"""`verify` and `placement`, which watch a step and then undo it."""

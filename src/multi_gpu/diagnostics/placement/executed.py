@@ -1,0 +1,106 @@
+"""Counts each device's ops, arithmetic and traffic in the graphs that TensorFlow ran."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.compat.types import (
+    GraphDef,
+    NodeDef,
+    TensorProperties,
+)
+from multi_gpu.devices import local_name
+from multi_gpu.diagnostics.placement.report import DeviceWork
+from multi_gpu.partition.emit.emitter import SHARD_SCOPE
+
+_NO_WORK = ("Const", "Identity", "NoOp", "EnsureShape", "Enter", "Exit", "Merge", "Switch")
+_BATCH_SLICES = (graphs.ARGUMENT_OP, "Const")
+_ALL_REDUCES = {"CollectiveReduceV2", "NcclAllReduce"}
+
+
+def tally(functions: list[Any]) -> dict[str, DeviceWork]:
+    """The work of each device, by local name, in the functions of `graphs.executed_graphs`."""
+    work: dict[str, DeviceWork] = defaultdict(DeviceWork)
+    for function in functions:
+        if not any(SHARD_SCOPE in node.name for node in function.post_optimization_graph.node):
+            continue  # an eager op, such as one that builds the optimizer
+        # Only the shards' ops are counted as forward or backward; the others serve all rows.
+        for graph in function.partition_graphs:
+            for node in graph.node:
+                if SHARD_SCOPE in node.name and node.op not in (*_NO_WORK, *graphs.TRANSFER_OPS):
+                    counts = work[local_name(node.device)]
+                    is_backward = "gradient_tape/" in node.name or "gradients/" in node.name
+                    counts.backward_ops += is_backward
+                    counts.forward_ops += not is_backward
+        _tally_tensors(function.post_optimization_graph, work)
+    return work
+
+
+def _tally_tensors(graph: GraphDef, work: dict[str, DeviceWork]) -> None:
+    tensors = graphs.inferred_tensors(graph)
+    devices = {node.name: local_name(node.device) for node in graph.node}
+    ring = len({devices[node.name] for node in graph.node if node.op in _ALL_REDUCES})
+    sent: set[tuple[str, int, str]] = set()
+    for node in graph.node:
+        here = work[devices[node.name]]
+        sources = [_source(name) for name in node.input if not name.startswith("^")]
+        inputs = [tensors[name][index] for name, index in sources]
+        outputs = tensors.get(node.name, [])
+        for (name, index), tensor in zip(sources, inputs, strict=True):
+            # TensorFlow sends a tensor to a device once, however many ops there use it.
+            if devices[name] != devices[node.name] and (name, index, node.device) not in sent:
+                sent.add((name, index, node.device))
+                work[devices[name]].bytes_out += _bytes(tensor)
+                here.bytes_in += _bytes(tensor)
+        if node.op in _ALL_REDUCES:
+            each_way = 2 * _bytes(inputs[0]) * (ring - 1) // ring
+            here.bytes_in += each_way
+            here.bytes_out += each_way
+        if outputs:
+            here.flops += _flops(node, [_dims(tensor) for tensor in inputs], _dims(outputs[0]))
+        if "Random" in node.op and "Key" not in node.op:
+            here.random_samples += math.prod(_dims(outputs[0]))
+        if node.op not in _BATCH_SLICES:
+            here.largest_tensor_bytes = max([here.largest_tensor_bytes, *map(_bytes, outputs)])
+
+
+def _source(name: str) -> tuple[str, int]:
+    node, _, index = name.partition(":")
+    return node, int(index or 0)
+
+
+def _dims(tensor: TensorProperties) -> list[int]:
+    """A size that is not known counts as 0."""
+    return [0] if tensor.shape.unknown_rank else [max(dim.size, 0) for dim in tensor.shape.dim]
+
+
+def _bytes(tensor: TensorProperties) -> int:
+    dtype = tf.as_dtype(tensor.dtype)
+    return math.prod(_dims(tensor)) * dtype.size if dtype.is_numeric or dtype.is_bool else 0
+
+
+def _flops(node: NodeDef, inputs: list[list[int]], output: list[int]) -> int:
+    """Two operations for each term of each sum. Fused and oneDNN ops have longer names."""
+    if "MatMul" in node.op and "Sparse" not in node.op and len(inputs[0]) >= 2:
+        transposed = any(
+            node.attr[flag].b for flag in ("transpose_a", "adj_x") if flag in node.attr
+        )
+        return 2 * math.prod(output) * inputs[0][-2 if transposed else -1]
+    if node.op.endswith("Einsum"):
+        terms = node.attr["equation"].s.decode().partition("->")[0].split(",")
+        sizes: dict[Any, int] = {}
+        for term, dims in zip(terms, inputs, strict=True):
+            before, _, after = term.partition("...")
+            labels = [*before, *range(len(before) + len(after) - len(dims), 0), *after]
+            sizes.update(zip(labels, dims, strict=False))
+        return 2 * math.prod(sizes.values())
+    if "Conv" not in node.op or len(inputs) < 2:
+        return 0
+    if "BackpropFilter" in node.op:
+        features, kernel = inputs[2], output
+    else:
+        features, kernel = inputs[2] if "BackpropInput" in node.op else output, inputs[1]
+    return 2 * math.prod(features) * math.prod(kernel[: -2 if "Depthwise" in node.op else -1])

@@ -1,0 +1,68 @@
+"""Runs one step of a wrapped model, watches it, and undoes it."""
+
+import tensorflow as tf
+
+from multi_gpu.compat import backing_variable, graphs, keras
+from multi_gpu.compat.introspection import is_compiled
+from multi_gpu.compat.types import (
+    Nest,
+)
+from multi_gpu.devices import is_simulated, local_name
+from multi_gpu.diagnostics.placement.executed import tally
+from multi_gpu.diagnostics.placement.report import PlacementReport
+from multi_gpu.diagnostics.snapshot import Snapshot
+from multi_gpu.handles import unwrap
+from multi_gpu.model.parallel_model import ParallelModel, wrap
+from multi_gpu.model.steps import Step
+from multi_gpu.model.tracing import as_tensors, batch_rows
+
+
+def placement(parallel: keras.Model, x: Nest, y: Nest = None) -> PlacementReport:
+    """Run one training step on the batch `x`, `y`, and report what each device did.
+
+    The model is left as it was. One that is not compiled is run under a gradient tape instead.
+    """
+    if not isinstance(parallel, ParallelModel):
+        raise TypeError("placement takes the model that to_multi_gpu returned, not a plain one.")
+    model, sharding = unwrap(parallel), parallel.sharding
+    if model.run_eagerly:
+        raise ValueError("With run_eagerly=True, one device does all the work; there is no graph.")
+    batch = as_tensors((x,) if y is None else (x, y))
+    snapshot = Snapshot(model)
+    try:
+        # Only a function's first run shows its graphs, so these are traced anew. XLA would hide
+        # each shard's ops in one, on the same device.
+        with graphs.executed_graphs() as functions:
+            if is_compiled(model):
+                Step(model, "train", sharding, xla=False)(batch)
+            else:
+                _differentiate(wrap(model, sharding), batch[0])
+    finally:
+        snapshot.restore()
+    work = tally(functions)
+    for shard in sharding.local(sharding.split(batch_rows(batch) or 1)):
+        work[local_name(shard.device)].rows += shard.rows
+    return PlacementReport(
+        devices={device: work[device] for device in map(local_name, sharding.devices)},
+        variables=_homes(model),
+        gradient_bytes=sum(
+            variable.shape.num_elements() * variable.dtype.size
+            for variable in map(backing_variable, model.trainable_weights)
+        ),
+        simulated=is_simulated(),
+    )
+
+
+def _differentiate(parallel: keras.Model, x: Nest) -> None:
+    with tf.GradientTape() as tape:
+        outputs = tf.nest.flatten(parallel(x, training=True))
+    tape.gradient([y for y in outputs if y.dtype.is_floating], parallel.trainable_weights)
+
+
+def _homes(model: keras.Model) -> dict[str, str]:
+    homes: dict[str, str] = {}
+    for weight in model.weights:
+        name = getattr(weight, "path", weight.name)
+        unique = f"{name}#{len(homes)}" if name in homes else name
+        homes[unique] = local_name(backing_variable(weight).device)
+    return homes

@@ -1,0 +1,176 @@
+"""One prediction and one training step of a model, plain or wrapped, and all that they produce."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from multi_gpu.compat import backing_variable, keras, state_variables
+from multi_gpu.compat.introspection import is_compiled, tensorflow_seed
+from multi_gpu.compat.types import (
+    Nest,
+)
+from multi_gpu.diagnostics.snapshot import Snapshot
+from multi_gpu.diagnostics.verify.taps import Quantity, Taps
+
+Observation = dict[Quantity, np.ndarray]
+
+MOST_ROWS_BY_DEFAULT = 128
+_SEED = 20_240_229
+
+
+class Batch(NamedTuple):
+    x: Nest
+    y: Nest
+    sample_weight: Nest
+
+    @property
+    def rows(self) -> int:
+        return int(tf.nest.flatten(self.x)[0].shape[0])
+
+
+def first_batch(model: keras.Model, data: Batch, batch_size: int | None) -> Batch:
+    """The first rows of the data, as tensors."""
+    if isinstance(data.x, tf.data.Dataset):
+        if data.y is not None or data.sample_weight is not None:
+            raise ValueError("A dataset brings its own targets and weights: pass neither.")
+        batch = next(iter(data.x), None)
+        if batch is None:
+            raise ValueError("The dataset is empty.")
+        return Batch(*keras.utils.unpack_x_y_sample_weight(batch))
+    data = Batch(*map(_lists_to_tuples, data))
+    leaves = tf.nest.flatten(data)
+    arrays = tuple(_as_fit_reads(leaf) for leaf in leaves if leaf is not None)
+    lengths = {array.shape[0] for array in arrays}
+    if data.x is None or len(lengths) != 1 or 0 in lengths:
+        raise ValueError(
+            "x, y and sample_weight must have the same number of rows, and at least one; "
+            f"they have {sorted(lengths)}."
+        )
+    rows = batch_size or _fixed_batch_size(model) or MOST_ROWS_BY_DEFAULT
+    tensors = iter(next(iter(tf.data.Dataset.from_tensor_slices(arrays).batch(rows))))
+    return tf.nest.pack_sequence_as(data, [None if v is None else next(tensors) for v in leaves])
+
+
+def _lists_to_tuples(structure: Nest) -> Nest:
+    """A dataset would stack the members of a list."""
+    if isinstance(structure, dict):
+        return {key: _lists_to_tuples(value) for key, value in structure.items()}
+    if type(structure) in (list, tuple):
+        return tuple(map(_lists_to_tuples, structure))
+    return structure
+
+
+def _as_fit_reads(leaf: Any) -> Any:
+    if not getattr(leaf, "shape", None):
+        raise TypeError(
+            "verify takes arrays or tensors with rows, lists and dicts of them, or a "
+            f"tf.data.Dataset, not {type(leaf).__name__}."
+        )
+    if tf.is_tensor(leaf):
+        return leaf
+    array = np.asarray(leaf)
+    return array.astype(keras.backend.floatx()) if array.dtype.kind == "f" else array
+
+
+def _fixed_batch_size(model: keras.Model) -> int | None:
+    inputs = getattr(model, "inputs", None)
+    return inputs[0].shape[0] if inputs else None
+
+
+class Observer:
+    """Runs the model from one starting point as often as asked, and always puts it back."""
+
+    def __init__(self, model: keras.Model, batch: Batch) -> None:
+        self.model, self.batch = model, batch
+        self.trains = is_compiled(model) and (
+            _overrides(model, "train_step")
+            or _overrides(model, "compute_loss")
+            or (model.optimizer is not None and (batch.y is not None or not model.loss))
+        )
+        """Whether the model can take a step of its own. If not, a stand-in loss is used."""
+        self._snapshot = Snapshot(model)
+
+    def observe(
+        self, wrap: Callable[[keras.Model], keras.Model], nudge: float = 0.0, trial: int = 0
+    ) -> Observation:
+        """`nudge` first moves each weight by up to that fraction, in directions set by `trial`."""
+        try:
+            with tensorflow_seed(_SEED, eager=bool(self.model.run_eagerly)):
+                if nudge:
+                    self._nudge_weights(nudge, trial)
+                taps = Taps(self.model, self._snapshot.parts)
+                results = self._run(wrap(self.model), taps)
+                return taps.read() | results | self._state(taps)
+        finally:
+            self._snapshot.restore()
+
+    def _nudge_weights(self, nudge: float, trial: int) -> None:
+        generator = np.random.default_rng(trial)
+        for weight in map(backing_variable, self.model.weights):
+            if weight.dtype.is_floating:
+                factors = 1 + generator.uniform(-nudge, nudge, weight.shape)
+                weight.assign((weight.numpy() * factors).astype(weight.dtype.as_numpy_dtype))
+
+    def _run(self, handle: keras.Model, taps: Taps) -> Observation:
+        # Not the *_on_batch methods: they hand a step None for what `fit` leaves out.
+        pack = keras.utils.pack_x_y_sample_weight
+        data = tf.data.Dataset.from_tensors(pack(*self.batch))
+        logs: dict[str, Any] = {}
+        predictions = []
+        if _overrides(self.model, "call") or _overrides(self.model, "predict_step"):
+            taps.activity = "prediction"
+            handle.make_predict_function(force=True)
+            predicted = handle.predict(tf.data.Dataset.from_tensors(pack(self.batch.x)), verbose=0)
+            predictions = tf.nest.flatten(predicted, expand_composites=True)
+        if self.trains and _overrides(self.model, "test_step"):
+            taps.activity = "evaluation"
+            handle.make_test_function(force=True)
+            tested = handle.evaluate(data, verbose=0, return_dict=True)
+            logs |= {f"{name} in evaluation": value for name, value in tested.items()}
+        taps.activity = "training"
+        if self.trains:
+            handle.make_train_function(force=True)
+            logs |= handle.fit(data, shuffle=False, verbose=0).history
+        else:
+            logs["stand-in loss"] = self._stand_in_step(handle, taps)
+        return {
+            Quantity("outputs", None, "prediction", index): np.asarray(value)
+            for index, value in enumerate(predictions)
+        } | {Quantity("loss", None, name): np.asarray(value) for name, value in logs.items()}
+
+    def _stand_in_step(self, handle: keras.Model, taps: Taps) -> tf.Tensor:
+        """A user's own loop. Its loss weighs each output differently, so no two rows can swap."""
+
+        def step(x: Nest) -> tf.Tensor:
+            with tf.GradientTape() as tape:
+                outputs = handle(x, training=True)
+                leaves = tf.nest.flatten(outputs, expand_composites=True)
+                terms = [_weighted(leaf) for leaf in leaves if leaf.dtype.is_floating]
+                terms += [tf.cast(tf.reduce_sum(term), tf.float64) for term in handle.losses]
+                loss = sum(terms, tf.zeros((), tf.float64))
+            weights = handle.trainable_weights
+            taps.record_outputs(None, outputs)
+            taps.record_gradients(list(zip(tape.gradient(loss, weights), weights, strict=True)))
+            return loss
+
+        return (step if self.model.run_eagerly else tf.function(step))(self.batch.x)
+
+    def _state(self, taps: Taps) -> Observation:
+        trainable = {id(backing_variable(weight)) for weight in self.model.trainable_weights}
+        state = {}
+        for position, variable in state_variables(self.model).items():
+            layer, name = taps.owners.get(id(variable), (None, position))
+            stage = "weights" if id(variable) in trainable else "state"
+            state[Quantity(stage, layer, name)] = np.asarray(variable.numpy())
+        return state
+
+
+def _weighted(output: tf.Tensor) -> tf.Tensor:
+    flat = tf.cast(tf.reshape(output, [-1]), tf.float64)
+    return tf.reduce_mean(tf.square(flat - tf.cos(tf.range(tf.size(flat), dtype=tf.float64))))
+
+
+def _overrides(model: keras.Model, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(keras.Model, method)

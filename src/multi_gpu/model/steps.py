@@ -1,0 +1,173 @@
+"""A model's own train, test and predict steps, run shard by shard."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from multi_gpu.compat import calls, graphs, keras, models
+from multi_gpu.compat.signatures import PlainSignatures, Signature
+from multi_gpu.compat.types import (
+    Batches,
+    ConcreteFunction,
+    Nest,
+    NestSpec,
+)
+from multi_gpu.model.forward import plain_calls
+from multi_gpu.model.tracing import Tracer, as_tensors, batch_rows, warn_unsplit
+from multi_gpu.partition.read.stated_shapes import lacks_shapes, stated_shapes
+from multi_gpu.sharding import Sharding
+
+
+class Step:
+    """One graph of `train_step`, `test_step` or `predict_step`, divided for each batch shape.
+
+    It is traced with the signature `spec`, or else with each batch's own shapes.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        kind: str,
+        sharding: Sharding,
+        xla: bool,
+        spec: NestSpec = None,
+        shapes: Iterator[int] | None = None,
+    ) -> None:
+        self._model = model
+        self._kind = kind
+        self._spec = spec
+        self._tracer = Tracer(f"{kind}_step", sharding, xla, all_reduce=True, shapes=shapes)
+        self._whole = tf.function(self._plain_step, autograph=calls.STEPS_USE_AUTOGRAPH)
+        self.function = tf.function(self._sharded_step, autograph=False)
+
+    def __call__(self, batch: Nest) -> Nest:
+        if self._model.run_eagerly:
+            warn_unsplit(
+                self._tracer.sharding,
+                "With run_eagerly=True there is no graph to divide, so one device does the work.",
+            )
+            with plain_calls():
+                return self._plain_step(batch)
+        return self.function(batch)
+
+    def _plain_step(self, batch: Nest) -> Nest:
+        outputs = getattr(self._model, f"{self._kind}_step")(batch)
+        calls.count_step(self._model, self._kind)
+        return outputs
+
+    def _sharded_step(self, batch: Nest) -> Nest:
+        spec = batch if self._spec is None else self._spec
+        with plain_calls():
+            source = self._tracer.trace(functools.partial(self._whole.get_concrete_function, spec))
+        leaves = tf.nest.flatten(_with_static_sparse_shapes(batch), expand_composites=True)
+        arguments = [leaf for leaf in leaves if tf.is_tensor(leaf)]
+        read = functools.partial(self._tracer.read, arguments=arguments)
+        program = read(source)
+        if self._spec is not None and lacks_shapes(program) and (witness := self._witness(batch)):
+            program = read(source, stated=stated_shapes(program, read(witness)))
+        emitter = self._tracer.start(source, program, arguments, batch_rows(batch) or 1)
+        emitter.run(program.nodes)
+        outputs = [emitter.whole(value) for value in program.outputs]
+        self._tracer.finish(emitter)
+        return graphs.pack_outputs(source, outputs)
+
+    def _witness(self, batch: Nest) -> ConcreteFunction | None:
+        """The step traced with the batch's own shapes, if that shows more than the signature."""
+        pairs = zip(tf.nest.flatten(batch), tf.nest.flatten(self._spec), strict=True)
+        if all(leaf.shape == spec.shape for leaf, spec in pairs if tf.is_tensor(leaf)):
+            return None
+        function = tf.function(
+            lambda given: self._plain_step(_with_static_sparse_shapes(given)),
+            autograph=calls.STEPS_USE_AUTOGRAPH,
+        )
+        # Plain Keras never makes this trace, so its failure is no fault of the model's.
+        with plain_calls(), contextlib.suppress(Exception):
+            return function.get_concrete_function(batch)
+        return None
+
+
+class StepFunction:
+    """What Keras's loops call as `train_function`, `test_function` or `predict_function`."""
+
+    def __init__(
+        self, model: keras.Model, kind: str, sharding: Sharding, on_batch: Callable[[Any], None]
+    ) -> None:
+        self._new_step = functools.partial(
+            Step, model, kind, sharding, calls.wants_xla(model), shapes=itertools.count(1)
+        )
+        self.steps: dict[Signature | None, Step] = {}
+        # Keras replaces its own function whenever it goes stale, as after `compile`.
+        self.replaces = getattr(model, f"{kind}_function")
+        self._model = model
+        self._kind = kind
+        self._cluster = sharding.cluster
+        self._on_batch = on_batch
+        self._signatures = PlainSignatures(model, kind)
+
+    def step(self, signature: Signature | None = None) -> Step:
+        if signature not in self.steps:
+            self.steps[signature] = self._new_step(signature and signature.spec)
+        return self.steps[signature]
+
+    def __call__(self, source: Batches) -> Any:
+        results = []
+        for batch, signature in self._signed_batches(source):
+            with self._cluster.guard() if self._cluster else contextlib.nullcontext():
+                if self._cluster:
+                    batch = self._cluster.same_batch(batch)
+                if batch is not None:
+                    self._on_batch(batch)
+                    results.append(self.step(signature)(batch))
+        if not results:
+            raise StopIteration
+        if self._kind != "predict" or len(results) == 1:
+            return results[-1]
+        return tf.nest.map_structure(_join_predictions, *results)
+
+    def _signed_batches(self, source: Batches) -> Iterator[tuple[Any, Signature | None]]:
+        if isinstance(source, list):  # Keras 3's predict hands one graph a list of batches
+            batches = as_tensors(source)
+            yield from zip(batches, self._signatures.of(source, batches), strict=True)
+            return
+        for batch in map(as_tensors, calls.batches_of_call(self._model, source)):
+            yield batch, None if batch is None else self._signatures.of(source, [batch])[0]
+
+
+def _with_static_sparse_shapes(batch: Nest) -> Nest:
+    """A traced sparse tensor knows its shape, but holds only a placeholder for it."""
+
+    def restate(leaf: Any) -> Any:
+        if isinstance(leaf, tf.SparseTensor) and leaf.shape.is_fully_defined():
+            return tf.SparseTensor(leaf.indices, leaf.values, leaf.shape)
+        return leaf
+
+    return tf.nest.map_structure(restate, batch)
+
+
+def _join_predictions(*parts: Any) -> Nest:
+    if isinstance(parts[0], tf.SparseTensor):
+        return tf.sparse.concat(0, list(parts))
+    return tf.concat(parts, axis=0)
+
+
+def share_chief_state(model: keras.Model, sharding: Sharding) -> None:
+    """Check that the workers have built the same model, and give all the chief's values."""
+    if sharding.cluster is None:
+        return
+    variables = models.state_variables(model) | models.optimizer_variables(model)
+    optimizers = [
+        {key: value for key, value in optimizer.get_config().items() if key != "name"}
+        for optimizer in models.optimizers(model)
+    ]
+    description = {
+        "shards": str(sharding.fixed_shards or sharding.count),
+        "variables": str([(v.dtype.name, v.shape.as_list()) for v in variables.values()]),
+        "optimizer": str(optimizers),
+    }
+    with sharding.cluster.guard():
+        sharding.cluster.agree("the model", description)
+        sharding.cluster.copy_from_chief(list(variables.values()))

@@ -1,0 +1,163 @@
+"""What every traced function of the wrapper shares: from a whole-batch trace to an emitter."""
+
+import hashlib
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.compat.models import move_variable
+from multi_gpu.compat.types import (
+    ConcreteFunction,
+    Nest,
+)
+from multi_gpu.errors import RetraceWarning, UnsplitWarning
+from multi_gpu.partition.emit.emitter import Emitter
+from multi_gpu.partition.emit.exchange import Exchange
+from multi_gpu.partition.emit.schedule import compile_with_xla, take_turns
+from multi_gpu.partition.emit.streams import Streams, restarting_draws
+from multi_gpu.partition.ir.layout import Plan
+from multi_gpu.partition.ir.values import Program
+from multi_gpu.partition.plan.broadcasts import defer_broadcasts
+from multi_gpu.partition.plan.planner import make_plan
+from multi_gpu.partition.read.program import read_program
+from multi_gpu.sharding import Sharding
+
+_MANY_SHAPES = 16
+
+
+def as_tensors(data: Nest) -> Nest:
+    return tf.nest.map_structure(
+        lambda leaf: tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, data
+    )
+
+
+def batch_rows(data: Nest) -> int | None:
+    """The leading size of the first tensor, which is what Keras takes for the batch size."""
+    for leaf in tf.nest.flatten(data):
+        if tf.is_tensor(leaf) and leaf.shape.rank != 0:
+            return None if leaf.shape.rank is None else leaf.shape[0]
+    return 1
+
+
+def warn_unsplit(sharding: Sharding, what: str) -> None:
+    if sharding.count > 1:
+        warnings.warn(f"{what} The result is the same, only slower.", UnsplitWarning, stacklevel=3)
+
+
+class Tracer:
+    """Traces one function of a model for each batch shape, and plans it for the devices."""
+
+    def __init__(
+        self,
+        name: str,
+        sharding: Sharding,
+        xla: bool,
+        all_reduce: bool,
+        shapes: Iterator[int] | None = None,
+    ) -> None:
+        """`shapes` counts the batch shapes of all the graphs that serve one function."""
+        self.name = name
+        self.sharding = sharding
+        self.xla = xla
+        self._all_reduce = all_reduce
+        self._streams = Streams()
+        self._traces = 0
+        self._shapes = shapes or itertools.count(1)
+
+    def trace(self, make: Callable[[], ConcreteFunction]) -> ConcreteFunction:
+        """The concrete whole-batch function from `make`, with its variables where they belong."""
+        source = make()
+        if self.sharding.variables_on_host:
+            # Slots and metrics are created by the first trace, wherever TensorFlow likes.
+            captured = {id(tensor): index for index, tensor in enumerate(source.captured_inputs)}
+            for variable in source.graph.variables:
+                index = captured.get(id(variable.handle))
+                if move_variable(variable, self.sharding.host) and index is not None:
+                    graphs.recapture(source, index, variable.handle)
+        return source
+
+    def read(self, source: ConcreteFunction, **options: Any) -> Program:
+        # XLA has no cuDNN RNN kernels: plain Keras compiles the generic version there too.
+        device_type = "CPU" if self.xla else self.sharding.device_type
+        return read_program(source.graph, device_type=device_type, **options)
+
+    def start(
+        self, source: ConcreteFunction, program: Program, arguments: list[tf.Tensor], rows: int
+    ) -> Emitter:
+        """Plan a program, and bind its inputs to `arguments` and to what `source` has captured.
+
+        This rewrites `program.nodes`, so take positions in it only afterwards.
+        """
+        rows = max(rows, 1)
+        self._count_trace(program)
+        captured = graphs.capture(source)
+        given = len(program.inputs) - len(captured)
+        defer_broadcasts(program)
+        plan = make_plan(program, program.inputs[:given], rows, self.xla)
+        exchange = Exchange(self.sharding, rows, self._all_reduce)
+        if len(exchange.shards) > 1:
+            self._report_unsplit(plan)
+        if self.sharding.cluster is not None:
+            with tf.init_scope():
+                description = {"computation": _digest(program), "rows": str(rows)}
+                self.sharding.cluster.agree(self.name, description)
+        emitter = Emitter(plan, exchange, self._streams, self.xla)
+        # A step's batch comes from host memory, and goes from there to each device.
+        origin = self.sharding.host if self._all_reduce else exchange.home
+        for value, tensor in zip(program.inputs, arguments, strict=False):
+            emitter.feed(value, tensor, origin)
+        for value, tensor in zip(program.inputs[given:], captured, strict=True):
+            emitter.feed(value, tensor, origin)
+        return emitter
+
+    def finish(self, emitter: Emitter) -> None:
+        graph = tf.compat.v1.get_default_graph()
+        take_turns(graph, emitter.shards)
+        if self.xla:
+            compile_with_xla(graph)
+
+    def _count_trace(self, program: Program) -> None:
+        self._traces += 1
+        if self._traces > 1 and (draws := restarting_draws(program)):
+            warnings.warn(
+                f"For this new batch shape, {draws[0]} starts a random stream of its own, so "
+                "it draws other numbers than in plain Keras. Keep all batches to one shape, or "
+                "draw through keras.random.",
+                RetraceWarning,
+                stacklevel=2,
+            )
+        if next(self._shapes) == _MANY_SHAPES:
+            warnings.warn(
+                f"{self.name} has now been traced for {_MANY_SHAPES} different batch shapes. Each "
+                "new shape takes a trace: pad the batches to a few sizes.",
+                RetraceWarning,
+                stacklevel=2,
+            )
+
+    def _report_unsplit(self, plan: Plan) -> None:
+        if not plan.unsplit:
+            return
+        nodes = plan.unsplit[::-1]
+        names = ", ".join(node.name for node in nodes[:3])
+        more = f" and {len(nodes) - 3} more" if len(nodes) > 3 else ""
+        warn_unsplit(
+            self.sharding,
+            f"In {self.name}, these ops run on one device: {names}{more}. Their shapes depend on "
+            "the data, or they are in a loop or branch that mixes rows or changes state. Give "
+            "the tensors static shapes, or move that work out of the loop.",
+        )
+
+
+def _digest(program: Program) -> str:
+    """A hash of what a program computes. Names and integer constants, such as seeds, may vary."""
+    digest = hashlib.sha256()
+    for node in (inner for outer in program.nodes for inner in outer.walk()):
+        digest.update(f"{node.type}{[(v.dtype.name, str(v.shape)) for v in node.outputs]}".encode())
+        if node.type == "Const" and node.outputs[0].dtype.is_floating and not node.outputs[0].rank:
+            digest.update(repr(node.outputs[0].constant).encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,94 @@
+"""Passes over an emitted graph: shards that share a device take turns, and XLA fuses each."""
+
+import itertools
+from collections import defaultdict
+
+import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.partition.emit.emitter import EXCHANGE_SCOPE, SHARD_SCOPE
+from multi_gpu.partition.emit.exchange import barrier
+from multi_gpu.sharding import Shard
+
+
+def _shard_of(op: tf.Operation) -> int | None:
+    scope = op.name.partition("/")[0].removeprefix(SHARD_SCOPE)
+    return int(scope) if op.name.startswith(SHARD_SCOPE) and scope.isdecimal() else None
+
+
+def _state_order(ops: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
+    """The earlier ops that `tf.function` may make each op wait for, as they share its state."""
+    earlier: dict[tf.Operation, list[tf.Operation]] = defaultdict(list)
+    latest: dict[str, tf.Operation] = {}
+    for op in filter(graphs.is_stateful, ops):
+        for state in [tensor.name for tensor in op.inputs if tensor.dtype == tf.resource] or [""]:
+            if state in latest:
+                earlier[op].append(latest[state])
+            latest[state] = op
+    return earlier
+
+
+def take_turns(graph: tf.Graph, shards: list[Shard]) -> None:
+    """Make shards on one device run one after another, so that they share the memory.
+
+    An op's stage counts the exchanges between it and the end of the step. Turns are taken within
+    a stage, where no shard waits for another. Without batch statistics, the forward and the
+    backward pass are one stage.
+    """
+    devices = {shard.index: shard.device for shard in shards}
+    if len(set(devices.values())) == len(devices):
+        return
+    ops = graphs.ops_in_order(graph)
+    owner = {op: _shard_of(op) for op in ops if op.type != "Const"}
+    state_order = _state_order(ops)
+    stage: dict[tf.Operation, int] = defaultdict(int)
+    turns: dict[tuple[int, str], dict[int, list[tf.Operation]]] = defaultdict(dict)
+    for op in reversed(ops):
+        shard = owner.get(op)
+        for source in (*(tensor.op for tensor in op.inputs), *op.control_inputs, *state_order[op]):
+            leaves_shard = owner.get(source) not in (None, shard)
+            stage[source] = max(stage[source], stage[op] + leaves_shard)
+        if shard is not None:
+            turns[stage[op], devices[shard]].setdefault(shard, []).append(op)
+    for (_, device), by_shard in turns.items():
+        # Last shard first, which is the order in which their gradients are added.
+        for earlier, later in itertools.pairwise(sorted(by_shard, reverse=True)):
+            with graph.device(device), graph.name_scope(f"{EXCHANGE_SCOPE}/"):
+                _wait_for(by_shard[earlier], by_shard[later])
+
+
+def _is_exchange(op: tf.Operation) -> bool:
+    return bool(op.name.startswith(f"{EXCHANGE_SCOPE}/"))
+
+
+def _wait_for(earlier: list[tf.Operation], later: list[tf.Operation]) -> None:
+    """Hold back what enters `later` until `earlier` has given its results.
+
+    Only barriers get control edges. Grappler does not fuse an op that has one, and a fused op
+    may round differently, so the bits would depend on which shards share a device.
+    """
+    used = {tensor.op for op in earlier for tensor in op.inputs}
+    results = [
+        barrier(tensor).op
+        for op in earlier
+        if op not in used
+        for tensor in op.outputs
+        if any(map(_is_exchange, tensor.consumers()))
+    ]
+    with tf.control_dependencies(results):
+        done = tf.no_op("turn")
+    members = set(later)
+    for op in later:
+        if members.isdisjoint(tensor.op for tensor in op.inputs):
+            for index, tensor in enumerate(op.inputs):
+                if _is_exchange(tensor.op) and tensor.op.type == "EnsureShape":
+                    with tf.control_dependencies([done]):
+                        graphs.replace_input(op, index, barrier(tensor))
+                    break
+
+
+def compile_with_xla(graph: tf.Graph) -> None:
+    """Have XLA compile each shard's ops, and the whole ones, apart from each other."""
+    for op in graph.get_operations():
+        if not _is_exchange(op) and op.type not in ("Placeholder", "NoOp"):
+            graphs.mark_for_xla(op, f"{SHARD_SCOPE}{_shard_of(op)}")

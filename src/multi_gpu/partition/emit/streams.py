@@ -1,0 +1,98 @@
+"""Keeps the streams of seeded raw `tf.random` ops going from one batch shape to the next.
+
+Such an op, which is also what Keras 2's dropout uses, keeps its position in its kernel. Each batch
+shape has a graph of its own, in which the stream would start again. So the position moves to a
+variable that the graphs share, and the op's stateless twin draws the same numbers from there.
+"""
+
+import functools
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.compat.types import (
+    NodeDef,
+)
+from multi_gpu.partition.emit.rebuilding import REBUILDABLE, rebuild
+from multi_gpu.partition.ir.values import Program
+
+_SAMPLERS = {
+    "RandomUniform": tf.raw_ops.StatelessRandomUniformV2,
+    "RandomStandardNormal": tf.raw_ops.StatelessRandomNormalV2,
+    "TruncatedNormal": tf.raw_ops.StatelessTruncatedNormalV2,
+    "RandomUniformInt": tf.raw_ops.StatelessRandomUniformIntV2,
+}
+_SHUFFLE = "RandomShuffle"
+_HAVE_TWINS = {*_SAMPLERS, _SHUFFLE}
+# A sampler's kernel reserves this many Philox counter values for each sample.
+_RESERVED = 256
+
+
+def _seeded_ops(op: tf.Operation, through: Container[str] | None = None) -> Iterator[NodeDef]:
+    """The definitions of `op` and of those inside it that have a seed."""
+    for inner in graphs.definitions_within(op, through) if graphs.is_stateful(op) else ():
+        if any(name in inner.attr and inner.attr[name].i for name in ("seed", "seed2")):
+            yield inner
+
+
+def _replaceable(op: tf.Operation) -> list[NodeDef]:
+    return [inner for inner in _seeded_ops(op, REBUILDABLE) if inner.op in _HAVE_TWINS]
+
+
+def has_stream(op: tf.Operation) -> bool:
+    return bool(_replaceable(op))
+
+
+def restarting_draws(program: Program) -> list[str]:
+    """Seeded ops that no twin can replace, so that their position stays in their kernel."""
+    return [
+        inner.name
+        for node in program.nodes
+        for inner in _seeded_ops(node.op)
+        if inner not in _replaceable(node.op)
+    ]
+
+
+class Streams:
+    def __init__(self) -> None:
+        self._streams: dict[str, tuple[tf.Variable, int, int]] = {}
+
+    def copy(self, op: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> list[tf.Tensor]:
+        """Add a copy of `op` whose draws, in loops and branches too, go on with their streams."""
+        if not has_stream(op):
+            return graphs.copy_op(op, inputs, op.name)
+        if op.type not in _HAVE_TWINS:
+            return rebuild(op, inputs, name, self.copy)
+        reserve = functools.partial(self._reserve, op, name)
+        if op.type == _SHUFFLE:
+            return [_shuffle(inputs[0], reserve)]
+        shape, *bounds = inputs
+        limits = dict(zip(("minval", "maxval"), bounds, strict=False))
+        options = limits or {"dtype": op.outputs[0].dtype}
+        state = reserve(tf.reduce_prod(tf.cast(shape, tf.int64)) * _RESERVED)
+        return [_SAMPLERS[op.type](shape=shape, **state, **options)]
+
+    def _reserve(self, op: tf.Operation, name: str, count: tf.Tensor) -> dict[str, Any]:
+        """A twin's arguments for the next `count` counter values of a stream."""
+        if name not in self._streams:
+            start = graphs.eager_variable(np.int64(0))
+            # Keras 2 moves its seeds on at every trace; the first ones hold.
+            self._streams[name] = start, op.get_attr("seed"), op.get_attr("seed2")
+        position, seed, second_seed = self._streams[name]
+        counter = tf.stack([position.read_value(), tf.constant(second_seed, tf.int64)])
+        position.assign_add(count)
+        return {
+            "key": tf.bitcast(tf.constant([seed], tf.int64), tf.uint64),
+            "counter": tf.bitcast(counter, tf.uint64),
+            "alg": tf.random.Algorithm.PHILOX.value,
+        }
+
+
+def _shuffle(value: tf.Tensor, reserve: Any) -> tf.Tensor:
+    # Each row but one takes a 32-bit sample, and a counter value gives four.
+    rows = tf.concat([tf.shape(value, tf.int64), [1]], 0)[0]
+    count = (rows + 2) // 4 * tf.cast(tf.size(value) > 1, tf.int64)
+    return tf.raw_ops.StatelessShuffle(value=value, **reserve(count))

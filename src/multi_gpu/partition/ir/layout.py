@@ -1,0 +1,87 @@
+"""How a tensor of the whole-batch graph is held by the shards."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+
+import tensorflow as tf
+
+from multi_gpu.partition.ir.values import Node, Program, Value
+from multi_gpu.sharding import Shard
+
+
+class Held(Enum):
+    WHOLE = "in one piece"
+    COPIES = "every shard has computed all of it"
+    PRIVATE = "every shard has scratch data that means nothing to the others"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each shard holds its share of `axis`. For a tensor list, that is an axis of the elements."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
+class Partial:
+    """Each shard holds a term; the tensor is their `reduction`, divided by `divisor`."""
+
+    reduction: str = "Sum"
+    divisor: int | None = None
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """An operand that states sizes. A shard gets `sizes`, with its share at `axis`."""
+
+    sizes: tuple[int, ...]
+    axis: int
+
+    def of(self, shard: Shard) -> list[int]:
+        return [
+            shard.share_of(size) if axis == self.axis else size
+            for axis, size in enumerate(self.sizes)
+        ]
+
+
+Layout = Held | Rows | Partial
+# None stands for an operand that the split's own `emit` does without.
+Need = Layout | Sizes | None
+Emit = Callable[[Node, list[tf.Tensor], Shard], list[tf.Tensor]]
+
+WHOLE, COPIES, PRIVATE = Held.WHOLE, Held.COPIES, Held.PRIVATE
+SUM = Partial()
+
+
+@dataclass(eq=False)
+class Split:
+    """One way to run an op on each shard: what it needs of each input, and what it gives."""
+
+    inputs: list[Need]
+    outputs: list[Layout]
+    emit: Emit | None = None  # by default, the op itself
+    operands: list[Value] | None = None  # by default, the op's inputs
+    blocks: tuple["Plan", ...] = ()
+
+    def needs(self, node: Node) -> list[tuple[Value, Need]]:
+        operands = node.inputs if self.operands is None else self.operands
+        return list(zip(operands, self.inputs, strict=True))
+
+
+@dataclass(eq=False)
+class Plan:
+    program: Program
+    layouts: dict[Value, Layout]
+    results: list[Layout] = field(default_factory=list)
+    # The ways in which each node runs; None is whole.
+    runs: dict[Node, list[Split | None]] = field(default_factory=dict)
+    # What a block needs of the values around it.
+    captures: list[tuple[Value, Layout]] = field(default_factory=list)
+    # Whole nodes that come after all work on rows, as the optimizer's do.
+    tail: set[Node] = field(default_factory=set)
+    # Heavy nodes that work on rows and yet run whole.
+    unsplit: list[Node] = field(default_factory=list)
+
+    def layout(self, value: Value) -> Layout:
+        return self.layouts.get(value, WHOLE)

@@ -1,0 +1,28 @@
+"""Which ops are the heavy ones."""
+
+from multi_gpu.partition.ir.values import Node, Program, Value
+
+_HEAVY = (
+    "Conv",
+    "DepthwiseConv",
+    "MatMul",
+    "BatchMatMul",
+    "Einsum",
+    "CudnnRNNV",
+    "CudnnRNNBackprop",
+)
+
+
+def is_heavy(node: Node) -> bool:
+    """Whether a node is, or holds, a convolution or a matrix product."""
+    return any(inner.type.startswith(_HEAVY) or inner.type == "CudnnRNN" for inner in node.walk())
+
+
+def heavy_work_and_its_sources(program: Program) -> set[Node]:
+    found: set[Node] = set()
+    wanted: set[Value] = set()
+    for node in reversed(program.nodes):
+        if is_heavy(node) or not wanted.isdisjoint(node.outputs):
+            found.add(node)
+            wanted.update(node.inputs)
+    return found

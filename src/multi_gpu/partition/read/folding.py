@@ -1,0 +1,62 @@
+"""Ops that need not run once the batch's shape is known.
+
+A graph of open batch size computes its shapes as it runs. Folded, it is much the graph that a
+trace with static shapes gives, and a shard sees the whole batch's shape.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from multi_gpu.partition.ir.values import Node, Value
+
+_SHAPE_FACTS: dict[str, Callable[[list[int]], Any]] = {
+    "Shape": list,
+    "ShapeN": list,
+    "Size": math.prod,
+    "Rank": len,
+}
+
+
+def fold_query(op: tf.Operation, inputs: list[Value]) -> list[Value] | None:
+    """The answers to a question about shapes, or to an assertion that is known to hold."""
+    if op.type in _SHAPE_FACTS and all(value.is_static for value in inputs):
+        facts = [_SHAPE_FACTS[op.type](list(value.dims)) for value in inputs]
+        return [folded(tensor, fact) for tensor, fact in zip(op.outputs, facts, strict=True)]
+    if op.type == "ZerosLike" and inputs[0].is_small:
+        return [folded(op.outputs[0], np.zeros(inputs[0].dims))]
+    if op.type == "TensorListLength" and inputs[0].contents.length is not None:
+        return [folded(op.outputs[0], inputs[0].contents.length)]
+    if op.type == "Assert" and truth(inputs[0]):
+        return []
+    return None
+
+
+def fold_node(node: Node) -> list[Value] | None:
+    """What can stand for a node's outputs: small constants, or an input that it only passes on."""
+    values = [*node.inputs, *node.outputs]
+    if node.inputs and node.outputs and all(map(is_small_constant, values)):
+        return [folded(value.source, value.constant) for value in node.outputs]
+    if node.type in ("Reshape", "Sum", "BroadcastTo"):
+        source, result = node.inputs[0], node.outputs[0]
+        if result.is_static and source.is_static and source.dims == result.dims:
+            return [source]
+    return None
+
+
+def folded(tensor: tf.Tensor, constant: Any) -> Value:
+    array = np.array(constant, tensor.dtype.as_numpy_dtype)
+    return Value(tensor, tf.TensorShape(array.shape), folded=array, is_known=True)
+
+
+def is_small_constant(value: Value) -> bool:
+    return value.is_known and value.is_small and value.constant is not None
+
+
+def truth(condition: Value) -> bool | None:
+    """Whether a scalar condition holds, if that is known before the step runs."""
+    known = is_small_constant(condition) and condition.rank == 0
+    return bool(condition.constant) if known else None

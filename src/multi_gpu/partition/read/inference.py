@@ -1,0 +1,96 @@
+"""Shapes and constants that TensorFlow loses in functions, loops and gradients."""
+
+import numpy as np
+import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.partition.ir.values import Contents, Node, Value
+from multi_gpu.partition.read.folding import is_small_constant
+
+
+def infer(node: Node, scratch: tf.Graph) -> None:
+    """Work out what can be known of a plain op's outputs, in a graph that never runs."""
+    pure = not (node.is_stateful or node.draws or any(v.is_opaque for v in node.outputs))
+    if pure and all(value.is_known for value in node.inputs) and node.type != "Placeholder":
+        for value in node.outputs:
+            value.is_known = True
+    _follow_items(node)
+    if not all(value.is_static for value in node.outputs):
+        _infer_shapes(node, scratch)
+    _follow_contents(node)
+
+
+def either_item(one: Value | None, other: Value | None) -> Value | None:
+    """What holds of an item whichever branch stored it: both keep theirs in the same optionals."""
+    if one is None or other is None:
+        return one or other
+    comparable = is_small_constant(one) and is_small_constant(other) and one.dtype == other.dtype
+    if comparable and np.array_equal(np.asarray(one.constant), np.asarray(other.constant)):
+        return one
+    return Value(
+        one.source,
+        one.shape.most_specific_compatible_shape(other.shape),
+        item=either_item(one.item, other.item),
+        contents=one.contents.either(other.contents),
+    )
+
+
+def _follow_items(node: Node) -> None:
+    if node.type in ("TensorListPushBack", "OptionalFromValue") and node.inputs:
+        node.outputs[0].item = node.inputs[-1]
+    elif node.type in ("TensorListPopBack", "OptionalGetValue"):
+        node.outputs[0].item = node.inputs[0].item
+        if (stored := node.inputs[0].item) is not None:
+            taken = node.outputs[-1]
+            taken.narrow(stored.shape)
+            taken.item, taken.contents = stored.item, stored.contents
+            if stored.is_index and is_small_constant(stored):
+                taken.folded, taken.is_known = stored.constant, True
+    elif node.type in ("ZerosLike", "AddN") and (like := node.inputs[0].item) is not None:
+        node.outputs[0].item = Value(like.source, like.shape)
+
+
+def _follow_contents(node: Node) -> None:
+    """The length of each tensor list and the shape of its elements, from writers to readers."""
+    if not (node.inputs and node.outputs):
+        return
+    first, result = node.inputs[0], node.outputs[0]
+    if node.type == "TensorListReserve":
+        length = node.inputs[1].constant
+        result.contents = Contents(None if length is None else int(length), frozenset())
+    elif node.type == "TensorListFromTensor" and first.is_static:
+        result.contents = Contents(first.dims[0], frozenset([first.dims[1:]]))
+    elif node.type == "TensorListSetItem":
+        item = node.inputs[2]
+        result.contents = first.contents.adding(item.dims if item.is_static else None)
+        if node.attr("resize_if_index_out_of_bounds"):
+            result.contents = result.contents._replace(length=None)
+    elif node.type in ("ZerosLike", "AddN") and result.is_opaque:
+        result.contents = first.contents
+        for other in node.inputs[1:]:
+            result.contents = result.contents.either(other.contents)
+    elif node.type == "TensorListGetItem" and not result.is_static:
+        result.narrow(first.contents.element_shape)
+    elif node.type == "TensorListStack" and not result.is_static:
+        element = first.contents.element_shape
+        if element.rank is None:
+            element = result.shape[1:]
+        result.narrow(tf.TensorShape([first.contents.length]).concatenate(element))
+
+
+def _infer_shapes(node: Node, scratch: tf.Graph) -> None:
+    with scratch.as_default():
+        operands = [
+            tf.constant(value.constant, value.dtype)
+            if is_small_constant(value)
+            else graphs.stand_in(value.source, value.shape)
+            for value in node.inputs
+        ]
+        try:
+            inferred = graphs.copy_op(node.op, operands, "inferred")
+        except ValueError:  # the shapes clash, which is harmless in a branch that is never taken
+            return
+    for value, tensor in zip(node.outputs, inferred, strict=True):
+        value.narrow(tensor.shape)
+        if not value.is_static and value.is_known and value.constant is not None:
+            value.shape = tf.TensorShape(value.constant.shape)

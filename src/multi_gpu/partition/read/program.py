@@ -1,0 +1,204 @@
+"""Reads a traced graph as a flat list of nodes, with calls inlined and static shapes folded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.partition.ir.values import BRANCHES, CALLS, LOOPS, Node, Program, Value
+from multi_gpu.partition.read.expansions import expansion_of
+from multi_gpu.partition.read.folding import fold_node, fold_query, folded, truth
+from multi_gpu.partition.read.inference import either_item, infer
+from multi_gpu.partition.read.stated_shapes import StatedShapes
+from multi_gpu.partition.read.versions import Versions
+
+_BRANCH_ATTRS = ("then_branch", "else_branch")
+
+
+def read_program(
+    graph: tf.Graph,
+    parameters: Sequence[tf.Tensor] | None = None,
+    arguments: Sequence[tf.Tensor] = (),
+    stated: StatedShapes | None = None,
+    device_type: str = "CPU",
+) -> Program:
+    """The program of a traced function, whose inputs are `parameters` or the graph's own.
+
+    The first inputs take on what is known of `arguments`, which may be more than the trace knew.
+    Control edges are dropped: nodes stay in program order, from which `tf.function` orders the
+    stateful ones again. Functions with a version for `device_type` are read in that version.
+    """
+    reader = _Reader(stated=stated, versions=Versions(device_type))
+    inputs = [Value(tensor, tensor.shape) for tensor in parameters or graph.inputs]
+    known = list(inputs)
+    for index, tensor in enumerate(arguments):
+        inputs[index].narrow(tensor.shape)
+        if tensor.op.type == "Const":
+            known[index] = folded(tensor, tf.get_static_value(tensor))
+    outputs = reader.read(graph, known, "", parameters)
+    return Program(inputs, reader.nodes, outputs, reader.custom_gradients)
+
+
+class _Reader:
+    def __init__(
+        self,
+        outer: _Reader | None = None,
+        stated: StatedShapes | None = None,
+        versions: Versions | None = None,
+    ) -> None:
+        self.nodes: list[Node] = []
+        self.custom_gradients: list[str] = outer.custom_gradients if outer else []
+        self._outer = outer
+        self._stated = stated or {}
+        # None in a loop or branch, whose intermediates reach the gradient in lists and optionals.
+        self._versions = versions
+        self._made_here: set[Value] = set()
+        self._scratch: tf.Graph = outer._scratch if outer else tf.Graph()
+
+    def read(
+        self,
+        graph: tf.Graph,
+        arguments: Sequence[Value],
+        prefix: str,
+        parameters: Sequence[tf.Tensor] | None = None,
+    ) -> list[Value]:
+        names = (tensor.name for tensor in parameters or graph.inputs)
+        values = dict(zip(names, arguments, strict=True))
+        for op in graphs.ops_in_order(graph):
+            if op.type == "NoOp" or (op.outputs and op.outputs[0].name in values):
+                continue
+            inputs = [values[tensor.name] for tensor in op.inputs]
+            results = self._read_op(op, inputs, prefix + op.name)
+            for tensor, value in zip(op.outputs, results, strict=False):
+                # What a branch knows of an outer value's shape may hold only in that branch.
+                if not value.is_static and (self._outer is None or value in self._made_here):
+                    value.narrow(tensor.shape)
+                values[tensor.name] = value
+        return [values[tensor.name] for tensor in graph.outputs]
+
+    def _read_op(self, op: tf.Operation, inputs: list[Value], name: str) -> list[Value]:
+        kind = op.type
+        if kind in ("Identity", "IdentityN"):
+            if graphs.has_custom_gradient(op):
+                self.custom_gradients.append(name)
+            return inputs
+        if (answers := fold_query(op, inputs)) is not None:
+            return answers
+        shapes = [value.shape for value in inputs]
+        if kind in CALLS and graphs.can_be_inlined(op):
+            results = self.read(graphs.function_graph(op, "f", shapes), inputs, f"{name}/")
+            inline = functools.partial(self.read, prefix=f"{name}/swapped/")
+            return self._versions.swap(op, inputs, results, inline) if self._versions else results
+        if kind in BRANCHES and (taken := truth(inputs[0])) is not None:
+            branch = graphs.function_graph(op, _BRANCH_ATTRS[not taken], shapes[1:])
+            return self.read(branch, inputs[1:], f"{name}/")
+        if (expansion := expansion_of(op, shapes)) is not None:
+            return self.read(expansion, inputs, f"{name}/")
+        if kind == "ReadVariableOp" and self._outer and inputs[0] not in self._made_here:
+            # Read once, outside the block. A block that writes is copied as it is, reads and all.
+            return self._outer._read_op(op, inputs, name)
+        node = Node(op, name, inputs)
+        node.outputs = [Value(tensor, tensor.shape, node) for tensor in op.outputs]
+        results = node.outputs
+        if kind in LOOPS:
+            results = self._read_loop(node)
+        elif kind in BRANCHES:
+            self._read_branches(node)
+        else:
+            infer(node, self._scratch)
+            if kind in CALLS:
+                self._learn_from_callee(node)
+            if (stand_ins := fold_node(node)) is not None:
+                return stand_ins
+            for value, shape in zip(node.outputs, self._stated.get(name, ()), strict=False):
+                if not value.is_static and shape.is_fully_defined():
+                    value.narrow(shape)
+                    node.is_checked = True
+        self.nodes.append(node)
+        self._made_here.update(node.outputs)
+        return results
+
+    def _learn_from_callee(self, node: Node) -> None:
+        """A call that stays a call, such as one under XLA, does not show its results' shapes."""
+        if not all(value.is_static for value in node.outputs):
+            callee = graphs.function_graph(node.op, "f", [value.shape for value in node.inputs])
+            results = self._read_block(callee, node.inputs, [], node.name).outputs
+            for output, result in zip(node.outputs, results, strict=True):
+                output.narrow(result.shape)
+
+    def _read_branches(self, node: Node) -> None:
+        for index, attr in enumerate(_BRANCH_ATTRS):
+            operands = [value.in_branch(node.inputs[0], index) for value in node.inputs[1:]]
+            branch = graphs.function_graph(node.op, attr, [value.shape for value in operands])
+            node.blocks.append(self._read_block(branch, operands, [], node.name))
+        first, second = (block.outputs for block in node.blocks)
+        for output, one, other in zip(node.outputs, first, second, strict=True):
+            output.item = either_item(one.item, other.item)
+            output.contents = one.contents.either(other.contents)
+            if one.is_static and one.shape == other.shape:
+                output.shape = one.shape
+            if one.item or other.item:
+                output.by_branch = tuple(
+                    Value(output.source, output.shape, node, item=own.item, contents=own.contents)
+                    for own in (one, other)
+                )
+        node.outputs += [view for output in node.outputs for view in output.by_branch]
+
+    def _read_loop(self, node: Node) -> list[Value]:
+        """Suppose that each turn leaves the state as the first found it, until that holds."""
+        for state, start in zip(node.outputs, node.inputs, strict=True):
+            state.narrow(start.shape)
+            state.item, state.contents = start.item, start.contents
+        shapes: list[tf.TensorShape] = []
+        while True:
+            before = [(state.shape, state.contents) for state in node.outputs]
+            if shapes != (shapes := [state.shape for state in node.outputs]):
+                graph = graphs.function_graph(node.op, "body", shapes)
+            node.carried = _changed_inputs(graph)
+            body = self._read_turn(node, graph)
+            body.outputs = [body.outputs[index] for index in node.carried]
+            for index, result in zip(node.carried, body.outputs, strict=True):
+                state = node.outputs[index]
+                state.shape = state.shape.most_specific_compatible_shape(result.shape)
+                state.narrow(state.source.shape)
+                state.contents = state.contents.either(result.contents)
+            if before == [(state.shape, state.contents) for state in node.outputs]:
+                break
+        node.blocks = [self._read_turn(node, graphs.function_graph(node.op, "cond", shapes)), body]
+        for index, result in zip(node.carried, body.outputs, strict=True):
+            node.outputs[index].item = result.item
+        return [
+            output if index in node.carried else node.inputs[index]
+            for index, output in enumerate(node.outputs)
+        ]
+
+    def _read_turn(self, loop: Node, graph: tf.Graph) -> Program:
+        """A loop's condition or body, on the state that the loop's outputs describe."""
+        parameters = {
+            i: Value(graph.inputs[i], state.shape, item=state.item, contents=state.contents)
+            for i, state in enumerate(loop.outputs)
+            if i in loop.carried
+        }
+        arguments = [parameters.get(i, value) for i, value in enumerate(loop.inputs)]
+        return self._read_block(graph, arguments, list(parameters.values()), loop.name)
+
+    def _read_block(
+        self, graph: tf.Graph, arguments: list[Value], parameters: list[Value], name: str
+    ) -> Program:
+        reader = _Reader(outer=self)
+        reader._made_here.update(parameters)
+        return Program(parameters, reader.nodes, reader.read(graph, arguments, f"{name}/"))
+
+
+def _changed_inputs(body: tf.Graph) -> list[int]:
+    pairs = enumerate(zip(body.inputs, body.outputs, strict=True))
+    return [index for index, (before, after) in pairs if _behind_identities(after) is not before]
+
+
+def _behind_identities(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor

@@ -1,6 +1,0 @@
-"""Checks, on the user's own model and batch, that the wrapper changes nothing but rounding."""
-
-from multi_gpu.verification.check import verify
-from multi_gpu.verification.report import CountResult, VerificationReport
-
-__all__ = ["CountResult", "VerificationReport", "verify"]

@@ -1,0 +1,111 @@
+"""Finding which layer or variable of one cell is which of the other.
+
+Names and orders both change between Keras versions, so neither is trusted alone.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from math import prod
+from typing import TypeVar
+
+Shape = tuple[int, ...]
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    key: str
+    parent: str
+    name: str
+    shapes: tuple[Shape, ...]  # of its weights, sorted
+
+
+@dataclass(frozen=True)
+class VariableFacts:
+    key: str
+    group: str  # its layer; for an optimizer's variable, the optimizer and the weight it serves
+    name: str
+    shape: Shape
+    label: str
+    maker: str
+    trainable: bool = False
+    by_name_only: bool = False  # an optimizer's scalars, whose shape says nothing
+
+
+def pair_layers(ours: Sequence[LayerFacts], theirs: Sequence[LayerFacts]) -> dict[int, int]:
+    """Pair the layers inside one parent, as positions in `ours` to positions in `theirs`."""
+    our_names, their_names = _ranked_names(ours), _ranked_names(theirs)
+    if sorted(our_names) == sorted(their_names):
+        return {position: their_names.index(name) for position, name in enumerate(our_names)}
+    # A layer was added, dropped or swapped, and has shifted the numbering of those after it.
+    if [layer.shapes for layer in ours] == [layer.shapes for layer in theirs]:
+        return {position: position for position in range(len(ours))}
+    pairs = {}
+    matcher = SequenceMatcher(a=_outlines(ours), b=_outlines(theirs), autojunk=False)
+    for _, start, end, their_start, their_end in matcher.get_opcodes():
+        block = _pair_by(
+            ours[start:end], theirs[their_start:their_end], [lambda layer: layer.shapes]
+        )
+        pairs.update({start + mine: their_start + other for mine, other in block.items()})
+    return pairs
+
+
+def pair_variables(
+    ours: Sequence[VariableFacts], theirs: Sequence[VariableFacts]
+) -> dict[int, int]:
+    """Pair variables of the same group and size: by name where names agree, else in order."""
+
+    def named(parts: int) -> Callable[[VariableFacts], Hashable]:
+        return lambda facts: (facts.group, prod(facts.shape), *_stems(facts.name)[-parts:])
+
+    def shaped(measure: Callable[[Shape], Hashable]) -> Callable[[VariableFacts], Hashable]:
+        return lambda facts: (
+            id(facts) if facts.by_name_only else (facts.group, measure(facts.shape))
+        )
+
+    return _pair_by(ours, theirs, [named(2), named(1), shaped(tuple), shaped(prod)])
+
+
+def _pair_by(
+    ours: Sequence[_T], theirs: Sequence[_T], traits: Sequence[Callable[[_T], Hashable]]
+) -> dict[int, int]:
+    """Each trait in turn pairs, in order, what the traits before it have left."""
+    pairs: dict[int, int] = {}
+    for trait in traits:
+        taken = set(pairs.values())
+        waiting = defaultdict(list)
+        for position, item in enumerate(theirs):
+            if position not in taken:
+                waiting[trait(item)].append(position)
+        for position, item in enumerate(ours):
+            if position not in pairs and waiting[trait(item)]:
+                pairs[position] = waiting[trait(item)].pop(0)
+    return pairs
+
+
+def _split(name: str) -> tuple[str, int]:
+    """Part "dense_3" into its stem and the number that Keras gave it."""
+    numbered = re.fullmatch(r"(.*)_(\d+)", name)
+    return (numbered[1], int(numbered[2])) if numbered else (name, -1)
+
+
+def _stems(path: str) -> list[str]:
+    return [_split(part)[0] for part in path.split("/")]
+
+
+def _ranked_names(layers: Sequence[LayerFacts]) -> list[tuple[str, int]]:
+    """Numbers depend on what else the process has built; their order within a stem does not."""
+    counts: Counter[str] = Counter()
+    ranked = {}
+    for position in sorted(range(len(layers)), key=lambda at: _split(layers[at].name)):
+        stem, _ = _split(layers[position].name)
+        ranked[position] = (stem, counts[stem])
+        counts[stem] += 1
+    return [ranked[position] for position in range(len(layers))]
+
+
+def _outlines(layers: Sequence[LayerFacts]) -> list[Hashable]:
+    return [(_split(layer.name)[0], layer.shapes) for layer in layers]

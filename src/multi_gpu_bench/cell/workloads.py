@@ -1,0 +1,184 @@
+"""Turns a workload function into a model and data that are the same in every cell."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from multi_gpu.compat import keras
+from multi_gpu_bench.cell import initial_weights
+from multi_gpu_bench.cell.spec import CellError, CellSpec, WorkloadSpec
+from multi_gpu_bench.datasets.steady_input import without_autotuning
+
+# Either arrays, as (x, y) or (x, y, sample_weight), or a finite dataset of batches.
+Data: TypeAlias = tuple[Any, ...] | tf.data.Dataset
+
+_CONTRACT = "(model, train, test), where the data are (x, y) arrays or a batched tf.data.Dataset"
+
+
+@dataclass
+class Workload:
+    model: keras.Model
+    train: Data
+    test: Data
+    batch_size: int
+    seed: int
+    weights_sha256: str | None = None  # of the stored initial weights
+
+    def epoch(self, index: int) -> Data:
+        """One epoch's training data. Arrays are shuffled by the seed alone, not by Keras."""
+        if isinstance(self.train, tf.data.Dataset) or _is_stateful(self.model):
+            return self.train
+        order = np.random.RandomState([self.seed, index]).permutation(_rows(self.train))
+        return _take(self.train, order)
+
+    def batches(self, epoch: int) -> Iterator[Any]:
+        """The same epoch as NumPy batches."""
+        data = self.epoch(epoch)
+        if isinstance(data, tf.data.Dataset):
+            yield from data.as_numpy_iterator()
+            return
+        for start in range(0, _rows(data), self.batch_size):
+            yield _take(data, slice(start, start + self.batch_size))
+
+    def dataset(self, data: Data) -> tf.data.Dataset:
+        """`data` as the batches that `fit` and `evaluate` would make of it."""
+        if not isinstance(data, tf.data.Dataset):
+            whole_batches = _rows(data) % self.batch_size == 0
+            rows = tf.data.Dataset.from_tensor_slices(_as_keras_reads(data))
+            data = rows.batch(self.batch_size, drop_remainder=whole_batches).prefetch(2)
+        return without_autotuning(data)
+
+    def data_sha256(self) -> str:
+        return hash_arrays(array for data in (self.train, self.test) for array in _arrays(data))
+
+    def save_weights(self, path: Path) -> None:
+        self.weights_sha256 = hash_arrays(initial_weights.save(self.model, path))
+
+    def load_weights(self, path: Path) -> None:
+        self.weights_sha256 = hash_arrays(initial_weights.load(self.model, path))
+
+
+def load_workload(spec: CellSpec) -> Workload:
+    """A fresh compiled model with its data, holding the run's stored initial weights."""
+    keras.utils.set_random_seed(spec.seed)
+    name = f"{Path(spec.workload.file).name if spec.workload.file else spec.workload.module}"
+    name += f":{spec.workload.function}"
+    given = _call(_find_function(spec.workload, name), spec)
+    if not (isinstance(given, tuple | list) and len(given) == 3):
+        raise CellError(f"{name} must return {_CONTRACT}.")
+    model = given[0]
+    if not isinstance(model, keras.Model):
+        raise CellError(
+            f"{name} returned a {type(model).__module__}.{type(model).__name__}, which is not a "
+            "model of this cell's Keras. Use `from tensorflow import keras`."
+        )
+    if getattr(model, "optimizer", None) is None:
+        raise CellError(f"{name} returned a model that is not compiled.")
+    train, test = _as_data(given[1], name), _as_data(given[2], name)
+    if spec.train_rows is not None:
+        train = _first_rows(train, spec.train_rows, spec.batch_size)
+    workload = Workload(model, train, test, spec.batch_size, spec.seed)
+    if not model.built:
+        batch = next(workload.batches(0))
+        model(tf.nest.map_structure(tf.constant, batch[0] if isinstance(batch, tuple) else batch))
+    if spec.initial_weights:
+        workload.load_weights(Path(spec.initial_weights))
+    return workload
+
+
+def hash_arrays(arrays: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for array in map(np.asarray, arrays):
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        is_text = array.dtype.kind == "O"  # its bytes would be addresses
+        digest.update(repr(array.tolist()).encode() if is_text else array.tobytes())
+    return digest.hexdigest()
+
+
+def _find_function(spec: WorkloadSpec, name: str) -> Callable[..., Any]:
+    if spec.folder:
+        sys.path.append(spec.folder)
+    if spec.file:
+        # Under a name of its own: the user's file may be called random.py or test.py.
+        found = importlib.util.spec_from_file_location("gpu_matrix_workload", spec.file)
+        if not (found and found.loader):
+            raise CellError(f"{spec.file} is not a Python file.")
+        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+        found.loader.exec_module(module)
+    else:
+        module = importlib.import_module(spec.module)
+    function = getattr(module, spec.function, None)
+    if not callable(function):
+        raise CellError(f"{name}: there is no such function.")
+    return function
+
+
+def _call(function: Callable[..., Any], spec: CellSpec) -> Any:
+    """Pass only what the function asks for by name."""
+    offered = {
+        "data": {name: Path(folder) for name, folder in spec.workload.data.items()},
+        "seed": spec.seed,
+        "batch_size": spec.batch_size,
+    }
+    parameters = inspect.signature(function).parameters
+    return function(**{name: value for name, value in offered.items() if name in parameters})
+
+
+def _as_data(data: Any, name: str) -> Data:
+    if isinstance(data, tf.data.Dataset):
+        if data.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise CellError(f"{name} returned an endless dataset, so an epoch would never end.")
+        return data
+    if not (isinstance(data, tuple | list) and 1 <= len(data) <= 3):
+        raise CellError(f"{name} must return {_CONTRACT}.")
+    arrays = tf.nest.map_structure(lambda a: a if a is None else np.asarray(a), tuple(data))
+    rows = {array.shape[:1] for array in _arrays(arrays)}
+    if len(rows) != 1 or rows & {(), (0,)}:
+        shapes = ", ".join(str(array.shape) for array in _arrays(arrays)[:6])
+        raise CellError(f"{name} must return arrays with equal numbers of rows, not {shapes}.")
+    return arrays
+
+
+def _as_keras_reads(arrays: Any) -> Any:
+    """Floats in Keras's own type, and tuples for lists, which `tf.data` would stack."""
+    if isinstance(arrays, dict):
+        return {name: _as_keras_reads(part) for name, part in arrays.items()}
+    if isinstance(arrays, tuple | list):
+        return tuple(map(_as_keras_reads, arrays))
+    is_float = arrays is not None and arrays.dtype.kind == "f"
+    return arrays.astype(keras.backend.floatx(), copy=False) if is_float else arrays
+
+
+def _arrays(data: Data) -> Any:
+    if isinstance(data, tf.data.Dataset):
+        return (array for batch in data.as_numpy_iterator() for array in tf.nest.flatten(batch))
+    return [array for array in tf.nest.flatten(data) if array is not None]
+
+
+def _rows(data: Data) -> int:
+    return len(_arrays(data)[0])
+
+
+def _take(data: Data, rows: slice | np.ndarray) -> Data:
+    return tf.nest.map_structure(lambda array: array if array is None else array[rows], data)
+
+
+def _first_rows(data: Data, rows: int, batch_size: int) -> Data:
+    if isinstance(data, tf.data.Dataset):
+        return data.take(-(-rows // batch_size))
+    return _take(data, slice(rows))
+
+
+def _is_stateful(layer: Any) -> bool:
+    """Each row of a stateful model continues the same row of the batch before."""
+    inner = [*getattr(layer, "layers", []), getattr(layer, "forward_layer", None)]
+    return getattr(layer, "stateful", False) or any(_is_stateful(x) for x in inner if x is not None)

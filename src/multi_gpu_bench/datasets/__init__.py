@@ -1,0 +1,1 @@
+"""MNIST, CIFAR-10 and input pipelines that can be timed."""

@@ -1,0 +1,167 @@
+"""Real MNIST, checked against its published contents. Needs no TensorFlow."""
+
+import gzip
+import hashlib
+import io
+import os
+import struct
+import urllib.request
+import zipfile
+import zlib
+from http.client import HTTPException
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from multi_gpu_common.files import write_atomically
+
+SUBSET_FILE = Path(__file__).parent / "data" / "mnist-subset.npz"
+KERAS_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
+_LARGEST_DOWNLOAD_BYTES = 2**27  # the file has 11 MB
+
+
+class DataError(Exception):
+    """The data is missing, or is not MNIST."""
+
+
+class Mnist(NamedTuple):
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+
+
+class _Part(NamedTuple):
+    stem: str
+    shape: tuple[int, ...]
+    sha256: str  # of the unpacked IDX file
+
+
+_PARTS = (
+    _Part(
+        "train-images-idx3-ubyte",
+        (60_000, 28, 28),
+        "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
+    ),
+    _Part(
+        "train-labels-idx1-ubyte",
+        (60_000,),
+        "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
+    ),
+    _Part(
+        "t10k-images-idx3-ubyte",
+        (10_000, 28, 28),
+        "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
+    ),
+    _Part(
+        "t10k-labels-idx1-ubyte",
+        (10_000,),
+        "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+    ),
+)
+_UNREADABLE = (OSError, EOFError, ValueError, KeyError, zlib.error, zipfile.BadZipFile)
+
+
+def load(folder: Path | None = None) -> Mnist:
+    """All of MNIST, from IDX files (gzipped or not) or mnist.npz, else from Keras's download."""
+    source = Path(folder) if folder is not None else download()
+    if not source.exists():
+        raise DataError(f"{source} does not exist.")
+    if source.is_file():
+        return _load_npz(source)
+    files = [_find_idx(source, part) for part in _PARTS]
+    if not all(files) and (source / "mnist.npz").exists():
+        return _load_npz(source / "mnist.npz")
+    missing = [part.stem for part, file in zip(_PARTS, files, strict=True) if not file]
+    if missing:
+        raise DataError(
+            f"{source} has no mnist.npz, and lacks {', '.join(missing)} (gzipped or not)."
+        )
+    return Mnist(*(_read_idx(file, part) for file, part in zip(files, _PARTS, strict=True) if file))
+
+
+def load_subset() -> Mnist:
+    """The 8,000 training and 2,000 test images that ship in the package: see `take_subset`."""
+    return _read_npz(SUBSET_FILE)
+
+
+def take_subset(mnist: Mnist, train_per_class: int = 800, test_per_class: int = 200) -> Mnist:
+    """The first images of each digit, dealt in turn, so that any first 10n rows are balanced."""
+
+    def rows(labels: np.ndarray, count: int) -> np.ndarray:
+        return np.stack([np.flatnonzero(labels == digit)[:count] for digit in range(10)], 1).ravel()
+
+    train, test = rows(mnist.y_train, train_per_class), rows(mnist.y_test, test_per_class)
+    return Mnist(mnist.x_train[train], mnist.y_train[train], mnist.x_test[test], mnist.y_test[test])
+
+
+def scale(images: np.ndarray) -> np.ndarray:
+    """Pixels as float32 from 0 to 1, with a channel axis."""
+    return (images.astype("float32") / np.float32(255))[..., np.newaxis]
+
+
+def download() -> Path:
+    """The file that `keras.datasets.mnist.load_data()` uses, fetched if Keras has not done so."""
+    path = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "datasets" / "mnist.npz"
+    if path.exists():
+        return path
+    try:
+        with urllib.request.urlopen(KERAS_URL, timeout=30) as reply:
+            content = reply.read(_LARGEST_DOWNLOAD_BYTES)
+        _load_npz(Path(path.name), content)
+        write_atomically(path, content)
+    except (OSError, HTTPException, DataError) as error:
+        raise DataError(
+            f"Could not download MNIST from {KERAS_URL} ({error}). "
+            "Name a folder that holds mnist.npz or the four IDX files instead."
+        ) from error
+    return path
+
+
+def _find_idx(folder: Path, part: _Part) -> Path | None:
+    # Some archivers unpack to "train-images.idx3-ubyte".
+    stems = (part.stem, part.stem.replace("-idx", ".idx"))
+    names = (stem + suffix for stem in stems for suffix in ("", ".gz"))
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def _read_idx(path: Path, part: _Part) -> np.ndarray:
+    header = _idx_header(part.shape)
+    size = len(header) + int(np.prod(part.shape))
+    try:
+        with path.open("rb") as file:
+            gzipped = file.read(2) == b"\x1f\x8b"  # browsers unpack a download and keep its name
+        with gzip.open(path) if gzipped else path.open("rb") as stream:
+            content = stream.read(size + 1)
+    except _UNREADABLE as error:
+        raise DataError(f"{path} is damaged or cannot be read: {error}") from error
+    _check(content, part, str(path))
+    return np.frombuffer(content, np.uint8, offset=len(header)).reshape(part.shape).copy()
+
+
+def _read_npz(path: Path, content: bytes | None = None) -> Mnist:
+    try:
+        with (
+            path.open("rb") if content is None else io.BytesIO(content) as file,
+            np.lib.npyio.NpzFile(file) as archive,
+        ):
+            return Mnist(*(archive[name] for name in Mnist._fields))
+    except _UNREADABLE as error:
+        raise DataError(f"{path} is damaged or cannot be read: {error}") from error
+
+
+def _load_npz(path: Path, content: bytes | None = None) -> Mnist:
+    mnist = _read_npz(path, content)
+    for name, array, part in zip(Mnist._fields, mnist, _PARTS, strict=True):
+        _check(_idx_header(array.shape) + array.tobytes(), part, f"{name} in {path}")
+    return mnist
+
+
+def _idx_header(shape: tuple[int, ...]) -> bytes:
+    return struct.pack(f">HBB{len(shape)}I", 0, 0x08, len(shape), *shape)
+
+
+def _check(content: bytes, part: _Part, source: str) -> None:
+    if hashlib.sha256(content).hexdigest() != part.sha256:
+        raise DataError(f"{source} is damaged: its contents are not those of MNIST's {part.stem}.")

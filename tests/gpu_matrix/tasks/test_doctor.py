@@ -1,0 +1,78 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from gpu_matrix.backends import gpus
+from gpu_matrix.cli import main
+from gpu_matrix.errors import HostError
+from gpu_matrix.tasks import doctor
+
+
+@pytest.fixture
+def host(monkeypatch, tmp_path):
+    """A stand-in for a healthy host with four GPUs, for a test to break."""
+    host = SimpleNamespace(
+        docker_error=None,
+        driver_error=None,
+        driver="570.86.15",
+        models=["A100"] * 4,
+        programs={"docker", "nvidia-smi", "nvidia-container-runtime-hook"},
+        free_gib=500,
+    )
+
+    def connect():
+        if host.docker_error:
+            raise HostError(host.docker_error)
+        return SimpleNamespace(version="27.0", runtimes=[], root_dir=tmp_path, has_image=bool)
+
+    def installed_gpus():
+        if host.driver_error:
+            raise HostError(host.driver_error)
+        return [gpus.Gpu(f"GPU-{i}", name, host.driver) for i, name in enumerate(host.models)]
+
+    monkeypatch.setattr(doctor.Engine, "connect", connect)
+    monkeypatch.setattr(gpus, "installed_gpus", installed_gpus)
+    monkeypatch.setattr(shutil, "which", lambda name: name in host.programs)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=host.free_gib * 2**30))
+    for variable in ("CUDA_VISIBLE_DEVICES", "DOCKER_HOST"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "matrix.yaml").write_text("tensorflow: 2.22\ngpus: [1, 4]")
+    return host
+
+
+def test_a_healthy_host_passes(host, capsys):
+    assert main(["doctor", "--require-gpu"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert {line.split()[0] for line in lines} == {"ok"}
+    assert {"Docker", "Driver", "Toolkit", "GPUs", "Disk"} <= {line.split()[1] for line in lines}
+
+
+@pytest.mark.parametrize(
+    ("fault", "remedy", "codes"),
+    [
+        ({"docker_error": "no engine (Permission denied)"}, "usermod -aG docker", (0, 3)),
+        ({"docker_error": "no engine"}, "systemctl start docker", (0, 3)),
+        ({"docker_error": "no engine", "programs": set()}, "engine/install", (0, 3)),
+        ({"models": [], "programs": {"docker"}}, "Install NVIDIA's driver", (0, 3)),
+        ({"driver_error": "Driver/library version mismatch"}, "Reboot", (3, 3)),
+        ({"driver": "470.256.02"}, "525 or newer", (3, 3)),
+        ({"programs": {"docker", "nvidia-smi"}}, "nvidia-ctk runtime configure", (3, 3)),
+        ({"models": ["A100"] * 2}, "a host with more GPUs", (0, 3)),
+        ({"models": ["A100", "T4"] * 2}, "Name one kind", (0, 0)),
+        ({"free_gib": 5}, "docker image rm", (0, 0)),
+        ({"free_gib": 0.2}, "another --out", (3, 3)),
+    ],
+)
+def test_each_fault_comes_with_its_remedy(host, capsys, fault, remedy, codes):
+    vars(host).update(fault)
+    assert (main(["doctor"]), main(["doctor", "--require-gpu"])) == codes
+    assert remedy in capsys.readouterr().out
+
+
+def test_it_counts_only_the_gpus_that_are_visible(host, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    assert main(["doctor", "--require-gpu"]) == 3
+    assert "CUDA_VISIBLE_DEVICES hides 3; the largest cell needs 4" in capsys.readouterr().out
+    assert main(["doctor", "--require-gpu", "--only", "*gpu1"]) == 0
