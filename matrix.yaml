@@ -1,4 +1,4 @@
-# The cells that `nox -s gpu_matrix` runs. docs/matrix-file.md describes every key.
+# The cells that `nox -s gpu_matrix` runs. docs/reference/matrix-file.md describes every key.
 
 # Each version comes with the Keras of its time, unless its row names another.
 tensorflow: ["2.15", "2.16", "2.18", "2.20", "2.22"]
@@ -9,7 +9,7 @@ include:
   - {tensorflow: "2.22", keras: "3.13.2", gpus: [1, 4], profiles: [full]}
   - {tensorflow: "2.22", gpus: 2, workers: 2, profiles: [full]}
 
-# docs/results.md derives the floors and tolerances from the spread between seeds.
+# docs/reference/verdict.md derives the floors and tolerances from the spread between seeds.
 profiles:
   quick:
     tensorflow: [oldest, newest, tf2.22-tfkeras]

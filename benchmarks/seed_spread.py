@@ -1,6 +1,6 @@
 """Measures how far MNIST's test accuracy moves from seed to seed, in plain Keras.
 
-The matrix's tolerances and floors come from this: see docs/results.md.
+The matrix's tolerances and floors come from this: see docs/reference/verdict.md.
 """
 
 import argparse

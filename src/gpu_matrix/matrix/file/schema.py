@@ -1,4 +1,4 @@
-"""The keys of a matrix file. docs/matrix-file.md is their reference."""
+"""The keys of a matrix file. docs/reference/matrix-file.md is their reference."""
 
 import difflib
 from collections.abc import Iterable

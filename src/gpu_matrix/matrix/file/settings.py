@@ -22,7 +22,7 @@ _FULL = Settings(
 )
 _QUICK = replace(_FULL, epochs=3, tests="fast", timeout_seconds=15 * 60, memory_bytes=4 * 2**30)
 
-# docs/results.md derives these from the spread between seeds.
+# docs/reference/verdict.md derives these from the spread between seeds.
 _MNIST_FULL = replace(_FULL, floor=0.99, tolerance_plain=0.004, tolerance_versions=0.004)
 _MNIST_QUICK = replace(
     _QUICK, epochs=5, train_rows=2560, floor=0.88, tolerance_plain=0.048, tolerance_versions=0.048

@@ -138,7 +138,7 @@ def test_an_empty_selection_is_an_error(load, profile, only, message):
 
 
 def test_the_manual_agrees_with_the_code(load):
-    manual = (HERE.parents[3] / "docs" / "matrix-file.md").read_text()
+    manual = (HERE.parents[3] / "docs" / "reference" / "matrix-file.md").read_text()
     for example in re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL):
         assert load(example).cells()
     for name in SERIES:
