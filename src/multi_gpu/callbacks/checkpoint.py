@@ -33,9 +33,12 @@ class ResumeWarning(UserWarning):
 class Position(NamedTuple):
     """How much training is done."""
 
-    epoch: int  # whole epochs
+    epoch: int
+    """Whole epochs."""
     step_in_epoch: int
-    step: int  # over all epochs
+    """Steps of the epoch that is under way."""
+    step: int
+    """Steps over all epochs."""
 
 
 @dataclass(frozen=True)

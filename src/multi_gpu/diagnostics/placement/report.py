@@ -9,25 +9,35 @@ class DeviceWork:
     """One device's part in a step. Ops in a loop count once, however often it turns."""
 
     rows: int = 0
+    """This device's rows of the batch."""
     forward_ops: int = 0
+    """Ops of the forward pass that ran here."""
     backward_ops: int = 0
+    """Ops of the backward pass that ran here."""
     flops: int = 0
     """Floating-point operations in convolutions and matrix products."""
     random_samples: int = 0
+    """How many random numbers were drawn here."""
     bytes_in: int = 0
+    """Bytes received from other devices."""
     bytes_out: int = 0
+    """Bytes sent to other devices."""
     largest_tensor_bytes: int = 0
     """The largest result of any op here, the batch itself aside."""
 
 
 @dataclass(frozen=True)
 class PlacementReport:
+    """What each device did in one training step. Print it for a table."""
+
     devices: dict[str, DeviceWork]
     """The wrapper's devices in this process, by names such as `/device:GPU:0`."""
     variables: dict[str, str]
     """The device on which each weight lives."""
     gradient_bytes: int
+    """The size of the gradients of all trainable weights."""
     simulated: bool
+    """Whether logical CPU devices stood in for GPUs."""
 
     @property
     def busiest_work_share(self) -> float:
@@ -37,6 +47,7 @@ class PlacementReport:
 
     @property
     def busiest_traffic_bytes(self) -> int:
+        """The most bytes that any one device received and sent."""
         return max(work.bytes_in + work.bytes_out for work in self.devices.values())
 
     @property

@@ -10,24 +10,33 @@ class CountResult:
     """The wrapped model on one number of devices, against the plain model."""
 
     n_gpus: int
+    """The number of devices."""
     differences: dict[str, float] = field(default_factory=dict)
     """The largest absolute difference in each stage that the model has."""
     first_layer: str | None = None
     """The first layer that differs by more than rounding, such as `encoder/dense_1`."""
     problem: str | None = None
+    """What went wrong, in words, or None."""
 
     @property
     def ok(self) -> bool:
+        """Whether nothing differs by more than rounding."""
         return self.problem is None
 
 
 @dataclass(frozen=True, repr=False)
 class VerificationReport:
+    """What `verify` found. Print it for a table; it is true only if it is `ok`."""
+
     model_name: str
     rows: int
+    """How many rows the checked batch had."""
     simulated: bool
+    """Whether logical CPU devices stood in for GPUs."""
     results: tuple[CountResult, ...]
+    """One result for each device count."""
     notes: tuple[str, ...] = ()
+    """Work that ran on one device, and the limits of this check."""
 
     @property
     def ok(self) -> bool:
