@@ -74,6 +74,13 @@ def lint(session: nox.Session) -> None:
 
 
 @nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual and the API reference in build/docs. A broken link or anchor fails it."""
+    install(session, "-e", ".[docs]")
+    session.run("mkdocs", *(session.posargs or ["build"]))
+
+
+@nox.session
 def lock(session: nox.Session) -> None:
     """Refresh the hash-locked requirements under ci/locks."""
     install(session, "-e", ".")
