@@ -2,6 +2,7 @@
 
 import contextvars
 import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,6 +18,12 @@ from multi_gpu.compat.types import (
 STEPS_USE_AUTOGRAPH = not KERAS_3
 
 _MASK, _LOGITS = "_keras_mask", "_keras_logits"
+_EXPORTERS = (
+    "tensorflow.lite.",
+    "tensorflow.python.saved_model.",
+    f"{keras.__name__}.src.export.",
+    f"{keras.__name__}.src.saving.",
+)
 
 
 def riders(tensor: tf.Tensor, *, in_graph: bool = False) -> dict[str, Any]:
@@ -35,9 +42,11 @@ def attach_riders(tensor: tf.Tensor, found: dict[str, Any]) -> None:
 
 def take_added_losses(model: keras.Model) -> list[list[tf.Tensor]]:
     """Remove and return, for each layer, what the latest call gave to `add_loss`."""
-    losses = [list(_added_losses(layer)) for layer in all_layers(model)]
+    losses = []
     for layer in all_layers(model):
+        losses.append(list(_added_losses(layer)))
         _added_losses(layer).clear()
+        vars(layer).get("_loss_ids", set()).clear()
     return losses
 
 
@@ -59,14 +68,31 @@ def is_managed_call() -> bool:
     return bool(in_stateless_scope())
 
 
-def inherited_training_flag() -> bool | None:
-    """The `training` value that an enclosing layer's call hands down."""
+def is_exporting() -> bool:
+    """Whether the current trace is for a SavedModel or for TensorFlow Lite."""
+    frame = None if tf.executing_eagerly() else inspect.currentframe()
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(_EXPORTERS):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _enclosing_call() -> Any:
     if not KERAS_3:
         layer_utils = importlib.import_module(f"{keras.__name__}.src.engine.base_layer_utils")
-        return layer_utils.call_context().training
+        context = layer_utils.call_context()
+        return context if context.in_call else None
     from keras.src.backend.common.global_state import get_global_attribute
 
-    return getattr(get_global_attribute("current_call_ctx"), "training", None)
+    return get_global_attribute("current_call_ctx")
+
+
+def is_inside_a_layer() -> bool:
+    return _enclosing_call() is not None
+
+
+def inherited_training_flag() -> bool | None:
+    """The `training` value that an enclosing layer's call hands down."""
+    return getattr(_enclosing_call(), "training", None)
 
 
 def away_from_tapes(work: Callable[[], Any]) -> Any:

@@ -222,7 +222,7 @@ def has_custom_gradient(op: tf.Operation) -> bool:
     if op.type != "IdentityN" or "_gradient_op_type" not in op.node_def.attr:
         return False
     try:
-        function = ops.get_gradient_function(op)
+        function = ops.gradient_registry.lookup(op.get_attr("_gradient_op_type"))
         for name in ("tape_grad_fn", "grad_fn"):
             function = inspect.getclosurevars(function).nonlocals[name]
     except LookupError:  # as in a loaded SavedModel

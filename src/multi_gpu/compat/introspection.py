@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -53,6 +54,22 @@ def unproxied(value: Any) -> Any:
     """The dict or tuple behind the proxy that TensorFlow swaps in for a tracked one."""
     is_proxy = type(value).__name__ in ("_DictWrapper", "_TupleWrapper")
     return value.__wrapped__ if is_proxy else value
+
+
+def is_tracking_container(value: Any) -> bool:
+    """Whether it is TensorFlow's stand-in for a list, which keeps its items in an attribute."""
+    return isinstance(value, list) and is_trackable(value)
+
+
+def refill(kind: Any, container: Any, contents: Iterable[Any]) -> None:
+    """Go through the built-in type: Keras's tracking containers would act on the change."""
+    base: Any = OrderedDict if isinstance(container, OrderedDict) else kind
+    base.clear(container)
+    if kind is dict:
+        for key, value in contents:
+            base.__setitem__(container, key, value)
+    else:
+        (base.update if kind is set else base.extend)(container, contents)
 
 
 def global_random_state() -> list[Any]:

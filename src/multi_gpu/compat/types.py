@@ -21,3 +21,5 @@ GraphDef: TypeAlias = Any
 NodeDef: TypeAlias = Any
 TensorProperties: TypeAlias = Any
 """The type and shape that Grappler infers for a tensor."""
+Gradient: TypeAlias = Any
+"""A tensor, a `tf.IndexedSlices`, or None where nothing connects the source to the target."""

@@ -7,7 +7,6 @@ holds the attributes of every object that makes up the model, as well as every v
 
 import contextlib
 import random
-from collections import OrderedDict
 from types import FunctionType
 from typing import Any
 
@@ -19,6 +18,7 @@ from multi_gpu.compat.introspection import (
     global_random_state,
     is_keras_class,
     is_trackable,
+    refill,
     unproxied,
 )
 
@@ -66,7 +66,7 @@ class Snapshot:
 
     def restore(self) -> None:
         for kind, container, contents in self._contents:
-            _refill(kind, container, contents)
+            refill(kind, container, contents)
         for variable, value in self._values:
             variable.assign(value)
         random.setstate(self._python_random)
@@ -84,17 +84,3 @@ def _state_used_by(function: FunctionType) -> list[Any]:
         *(value for value in enclosed if isinstance(value, FunctionType)),
         *(v for v in (*enclosed, *named) if is_trackable(v) or is_keras_class(type(v))),
     ]
-
-
-def _refill(kind: type, container: Any, contents: list[Any]) -> None:
-    """Go through the built-in type: Keras's tracking containers would act on the change."""
-    if kind is list:
-        list.__setitem__(container, slice(None), contents)
-    elif kind is set:
-        set.clear(container)
-        set.update(container, contents)
-    else:
-        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
-        base.clear(container)
-        for key, value in contents:
-            base.__setitem__(container, key, value)

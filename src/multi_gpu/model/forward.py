@@ -1,24 +1,26 @@
 """`parallel(x)`: the forward pass on all devices, with a backward pass that runs on them too."""
 
 import contextvars
-import functools
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from multi_gpu.compat import backing_variable, calls, graphs, keras, models
-from multi_gpu.compat.types import (
-    Nest,
-)
+from multi_gpu.compat import calls, functions, graphs, keras, models, tapes
+from multi_gpu.compat.types import Nest
+from multi_gpu.model.call_gradient import CallGradient, can_carry_gradient
+from multi_gpu.model.call_trace import CallTrace, UndividableError, data_of, is_data, tensors_in
+from multi_gpu.model.divided_call import DividedCall
+from multi_gpu.model.python_state import PLAIN_VALUES
 from multi_gpu.model.tracing import Tracer, as_tensors, batch_rows, warn_unsplit
-from multi_gpu.partition.ir.values import Program
 from multi_gpu.sharding import Sharding
 
 _plain = contextvars.ContextVar("plain_calls", default=False)
-_BACKWARD_STARTS = "backward_starts"
+_MOST_TRACES = 4  # for one signature, as when a loop freezes and thaws layers
+_MOST_GRAPHS = 128
 
 
 @contextmanager
@@ -31,206 +33,152 @@ def plain_calls() -> Iterator[None]:
         _plain.reset(token)
 
 
-class _UntraceableError(Exception):
-    """The model's `call` cannot be turned into a graph."""
-
-
-class _CustomGradientError(Exception):
-    """A second derivative would go through the divided ops, and miss this custom gradient."""
-
-
 @dataclass(frozen=True)
-class _Setting:
-    """What changes the trace of a call without showing in its arguments."""
-
-    in_graph: bool
-    differentiable: bool
-    twice_differentiable: bool
-    trainable: tuple[bool, ...]
-    storage: Any
-
-
-@dataclass
-class _Trace:
-    """What the whole-batch trace of one call returned, beside its tensors."""
-
-    results: Nest = None
-    variables: list[tf.Variable] = field(default_factory=list)
-    upstream: list[tf.Tensor] = field(default_factory=list)
-    gradients: list[Any] = field(default_factory=list)
+class _Prepared:
+    trace: CallTrace
+    watched: list[bool]
+    divided: DividedCall
+    arguments: list[Any]  # those that are no tensors, so that no other object gets their ids
 
 
 class Forward:
+    """Runs the model's Python whenever plain Keras could tell that it had not.
+
+    A trace is used again only for an eager call, while no Python value that it can reach has
+    changed. A new trace that comes out as an earlier one is not divided again.
+    """
+
     def __init__(self, model: keras.Model, sharding: Sharding) -> None:
         self._model = model
         self._sharding = sharding
-        self._functions: dict[_Setting, Any] = {}
-        self._undivided: dict[_Setting, str] = {}
+        self._tracers: dict[Hashable, Tracer] = {}
+        self._prepared: dict[Hashable, deque[_Prepared]] = {}
+        self._divided: dict[Hashable, DividedCall] = {}
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model = self._model
-        if _plain.get() or calls.is_managed_call():
+        if _plain.get() or calls.is_managed_call() or calls.is_exporting():
             return model(*args, **kwargs)
-        arguments = as_tensors((args, kwargs))
-        setting = self._setting(arguments)
-        if (obstacle := self._undivided.get(setting) or self._obstacle(arguments)) is None:
-            try:
-                return self._call_sharded(arguments, setting)
-            except _CustomGradientError as error:
-                obstacle = self._undivided[setting] = (
-                    f"Nested or persistent tapes need the tf.custom_gradient at {error} whole"
-                )
-            except _UntraceableError as error:
-                obstacle = f"The model's call cannot be traced ({error.__cause__!r:.200})"
+        earlier = calls.take_added_losses(model)
+        try:
+            outputs, losses = self._call_divided(as_tensors((args, kwargs)))
+        except UndividableError as error:
+            obstacle = str(error)
+        else:
+            if calls.is_inside_a_layer():  # only the outermost call starts the losses afresh
+                losses = [old + new for old, new in zip(earlier, losses, strict=False)] + losses[
+                    len(earlier) :
+                ]
+            calls.put_added_losses(model, losses)
+            return outputs
+        if len(earlier) == len(models.all_layers(model)):
+            calls.put_added_losses(model, earlier)
         outputs = model(*args, **kwargs)
         warn_unsplit(self._sharding, f"{obstacle}, so one device does the work.")
         return outputs
 
-    def _obstacle(self, arguments: Nest) -> str | None:
-        if self._model.run_eagerly:
-            return "With run_eagerly=True there is no graph to divide"
-        dense = [leaf for leaf in tf.nest.flatten(arguments) if isinstance(leaf, tf.Tensor)]
-        if batch_rows(arguments) is None or not all(t.shape.is_fully_defined() for t in dense):
-            return "The enclosing tf.function leaves the batch's shape open"
-        return None
-
-    def _setting(self, arguments: Nest) -> _Setting:
-        in_graph = not tf.executing_eagerly()
-        weights = [backing_variable(weight) for weight in self._model.trainable_weights]
-        return _Setting(
-            in_graph,
-            differentiable=in_graph or graphs.tape_is_recording(),
-            twice_differentiable=graphs.second_derivatives_possible(_tensors(arguments), weights),
-            trainable=tuple(layer.trainable for layer in models.all_layers(self._model)),
-            storage=models.storage_of(self._model),
-        )
-
-    def _call_sharded(self, arguments: Nest, setting: _Setting) -> Nest:
-        model = self._model
+    def _call_divided(self, arguments: Nest) -> tuple[Nest, list[list[tf.Tensor]]]:
+        given = tensors_in(data_of(arguments))
+        self._require_a_graph(arguments)
         training = calls.inherited_training_flag()
         if training is not None:
             arguments[1].setdefault("training", training)
-        if setting not in self._functions:
-            call = _ShardedCall(model, self._sharding, setting)
-            self._functions[setting] = tf.function(call.run, autograph=False)
-        masks = [calls.riders(leaf) for leaf in tf.nest.flatten(arguments)]
-        outputs, riders, losses = self._functions[setting](arguments, masks)
-        for leaf, found in zip(tf.nest.flatten(outputs), riders, strict=True):
-            calls.attach_riders(leaf, found)
-        calls.put_added_losses(model, losses)
-        return outputs
+        prepared = self._prepare(arguments, given)
+        trace, divided = prepared.trace, prepared.divided
+        inputs = [*given, *trace.captured]
+        if not tf.executing_eagerly():
+            inputs = list(map(tf.compat.v1.get_default_graph().capture, inputs))
+        twice = graphs.second_derivatives_possible(inputs, [])
+        if twice and divided.custom_gradients:
+            raise trace.undone(
+                "Nested or persistent tapes need the tf.custom_gradient at "
+                f"{divided.custom_gradients[0]} whole"
+            )
+        if tapes.has_tangents(inputs):
+            raise trace.undone("A ForwardAccumulator needs the model's own ops")
+        return trace.deliver(divided(inputs, twice))
 
+    def _require_a_graph(self, arguments: Nest) -> None:
+        if self._model.run_eagerly:
+            raise UndividableError("With run_eagerly=True there is no graph to divide")
+        dense = [leaf for leaf in tf.nest.flatten(arguments) if isinstance(leaf, tf.Tensor)]
+        if batch_rows(arguments) is None or not all(t.shape.is_fully_defined() for t in dense):
+            raise UndividableError("The enclosing tf.function leaves the batch's shape open")
 
-class _ShardedCall:
-    """Traces the call and its gradient as one graph, so that one plan covers both."""
-
-    def __init__(self, model: keras.Model, sharding: Sharding, setting: _Setting) -> None:
-        self._model = model
-        self._setting = setting
-        self._tracer = Tracer("call", sharding, calls.wants_xla(model), all_reduce=False)
-
-    def _whole_batch(self, trace: _Trace, arguments: Nest, masks: list[Any]) -> list[tf.Tensor]:
-        for leaf, found in zip(tf.nest.flatten(arguments), masks, strict=True):
-            calls.attach_riders(leaf, found)
-        inputs = _tensors((arguments, masks))
-        with tf.GradientTape() as tape:
-            tape.watch(list(filter(_is_differentiable, inputs)))
-            outputs = self._model(*arguments[0], **arguments[1])
-            riders = [
-                calls.riders(y, in_graph=self._setting.in_graph) for y in tf.nest.flatten(outputs)
-            ]
-            trace.results = (outputs, riders, calls.take_added_losses(self._model))
-            results = _tensors(trace.results)
-        if not self._setting.differentiable:
-            return results
-        tf.constant(0, name=_BACKWARD_STARTS)
-        trace.variables = list(tape.watched_variables())
-        targets = list(filter(_is_differentiable, results))
-        upstream = trace.upstream = [
-            tf.raw_ops.Placeholder(dtype=target.dtype, shape=target.shape) for target in targets
-        ]
-        sources = [*filter(_is_differentiable, inputs), *trace.variables]
-        trace.gradients = (
-            tape.gradient(targets, sources, upstream) if targets else [None] * len(sources)
+    def _prepare(self, arguments: Nest, given: list[tf.Tensor]) -> _Prepared:
+        is_eager = tf.executing_eagerly()
+        mode = is_eager, is_eager and graphs.tape_is_recording(), calls.wants_xla(self._model)
+        key = mode, _signature(arguments), models.storage_of(self._model)
+        for known in self._prepared.get(key, ()):
+            if known.trace.state.is_current() and known.watched == _watched(known.trace, given):
+                return known
+        if mode not in self._tracers:
+            self._tracers[mode] = Tracer("call", self._sharding, mode[-1], all_reduce=False)
+        with plain_calls():
+            trace = CallTrace(self._model, arguments, self._tracers[mode])
+            gradient = self._differentiate(trace, _watched(trace, given))
+        watched = _watched(trace, given)
+        handles = [id(tensor) for tensor in trace.captured if tensor.dtype == tf.resource]
+        twin = mode, functions.fingerprint(trace.graph), *watched, *handles
+        divided = self._divided.pop(twin, None) or DividedCall(
+            trace, gradient, self._tracers[mode], batch_rows(arguments) or 1
         )
-        return [*results, *_tensors(trace.gradients)]
+        _remember(self._divided, twin, divided)
+        others = [leaf for leaf in tf.nest.flatten(arguments) if not is_data(leaf)]
+        prepared = _Prepared(trace, watched, divided, others)
+        if is_eager and trace.repeats:
+            recent = self._prepared.pop(key, deque(maxlen=_MOST_TRACES))
+            recent.appendleft(prepared)
+            _remember(self._prepared, key, recent)
+        return prepared
 
-    def run(self, arguments: Nest, masks: list[Any]) -> Nest:
-        trace = _Trace()
-        whole = tf.function(
-            lambda *given: self._whole_batch(trace, *given), autograph=calls.STEPS_USE_AUTOGRAPH
-        )
-        make = functools.partial(whole.get_concrete_function, arguments, masks)
-        try:
-            # Under a second tape, TensorFlow would prepare every loop for second derivatives.
-            with plain_calls():
-                source = self._tracer.trace(lambda: calls.away_from_tapes(make))
-        except Exception as error:
-            raise _UntraceableError from error
-        inputs = _tensors((arguments, masks))
-        given = source.graph.inputs
-        parameters = [*given[: len(inputs)], *trace.upstream, *given[len(inputs) :]]
-        program = self._tracer.read(source, parameters=parameters)
-        if self._setting.twice_differentiable and program.custom_gradients:
-            raise _CustomGradientError(program.custom_gradients[0])
-        emitter = self._tracer.start(source, program, inputs, batch_rows(arguments) or 1)
-        count = len(_tensors(trace.results))
-        split = next(
-            (i for i, node in enumerate(program.nodes) if node.name == _BACKWARD_STARTS),
-            len(program.nodes),
-        )
-        with graphs.unrecorded():
-            emitter.run(program.nodes[:split])
-        results = [emitter.whole(value) for value in program.outputs[:count]]
-        self._tracer.finish(emitter)
-        if self._setting.differentiable:
-            results = self._with_gradient(trace, program, split, emitter, inputs, results)
-        return _with_tensors(trace.results, results)
+    def _differentiate(self, trace: CallTrace, watched: list[bool]) -> CallGradient | None:
+        """Complete the trace's graph, with a backward pass if anything could ask for one."""
+        graph = trace.graph
+        graph.outputs = list(trace.results)
+        sources = [tensor for tensor, is_on in zip(graph.inputs, watched, strict=True) if is_on]
+        if not sources:
+            return None
 
-    def _with_gradient(
-        self,
-        trace: _Trace,
-        program: Program,
-        split: int,
-        forward: Any,
-        inputs: list[tf.Tensor],
-        results: list[tf.Tensor],
-    ) -> list[tf.Tensor]:
-        """The same results, whose gradient is the program's second part."""
-        targets = list(filter(_is_differentiable, results))
+        def differentiate() -> CallGradient:
+            gradient = CallGradient(graph, sources, trace.results)
+            calls.take_added_losses(self._model)  # of layers that the gradient runs again
+            return gradient
 
-        def backward(*upstream: tf.Tensor) -> list[Any]:
-            emitter = forward.fork()
-            parameters = program.inputs[len(inputs) :]
-            for value, target, gradient in zip(parameters, targets, upstream, strict=False):
-                dense = (
-                    tf.zeros_like(target) if gradient is None else tf.convert_to_tensor(gradient)
-                )
-                emitter.feed(value, dense, target.device)
-            emitter.run(program.nodes[split:])
-            gradients = [emitter.whole(value) for value in program.outputs[len(results) :]]
-            self._tracer.finish(emitter)
-            return _with_tensors(trace.gradients, gradients)
-
-        sources = [*filter(_is_differentiable, inputs), *map(tf.convert_to_tensor, trace.variables)]
-        if not (targets and sources):
-            return results
-        linked = iter(tf.custom_gradient(lambda *_: (targets, backward))(*sources))
-        return [next(linked) if _is_differentiable(result) else result for result in results]
+        gradient = trace.attempt(differentiate)
+        if any(trace.state.changed_places()):
+            raise trace.undone("A tf.custom_gradient changes Python values in its backward pass")
+        graph.outputs += [*gradient.choices, *tensors_in(list(gradient.gradients.values()))]
+        return gradient
 
 
-def _is_differentiable(tensor: tf.Tensor) -> bool:
-    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+def _watched(trace: CallTrace, given: list[tf.Tensor]) -> list[bool]:
+    """For each input of the trace's graph, whether its gradient could be asked for."""
+    variables = trace.graph.variables
+    tapes.note_use(variables)
+    inputs = [*given, *trace.captured]
+    if tf.executing_eagerly():
+        return [can_carry_gradient(tensor) and tapes.is_watched(tensor) for tensor in inputs]
+    # A tape may yet watch the enclosing function.
+    trainable = {id(variable.handle) for variable in variables if variable.trainable}
+    return [
+        can_carry_gradient(tensor)
+        and (tensor.dtype != tf.resource or id(tensor) in trainable or tapes.is_watched(tensor))
+        for tensor in inputs
+    ]
 
 
-def _tensors(structure: Nest) -> list[tf.Tensor]:
-    leaves = tf.nest.flatten(structure, expand_composites=True)
-    return [leaf for leaf in leaves if isinstance(leaf, tf.Tensor)]
+def _signature(arguments: Nest) -> Hashable:
+    def describe(leaf: Any) -> Any:
+        if is_data(leaf):
+            return tf.type_spec_from_value(leaf), _signature(calls.riders(leaf))
+        return (type(leaf), leaf) if isinstance(leaf, PLAIN_VALUES) else id(leaf)
+
+    layout = repr(tf.nest.map_structure(lambda _: None, arguments))
+    return layout, *map(describe, tf.nest.flatten(arguments))
 
 
-def _with_tensors(structure: Nest, tensors: list[tf.Tensor]) -> Nest:
-    """`structure` with its tensors replaced, in the order of `_tensors`."""
-    remaining = iter(tensors)
-    leaves = tf.nest.flatten(structure, expand_composites=True)
-    replaced = [next(remaining) if isinstance(leaf, tf.Tensor) else leaf for leaf in leaves]
-    return tf.nest.pack_sequence_as(structure, replaced, expand_composites=True)
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    cache[key] = value
+    if len(cache) > _MOST_GRAPHS:
+        del cache[next(iter(cache))]

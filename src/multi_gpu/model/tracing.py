@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from multi_gpu.partition.emit.exchange import Exchange
 from multi_gpu.partition.emit.schedule import compile_with_xla, take_turns
 from multi_gpu.partition.emit.streams import Streams, restarting_draws
 from multi_gpu.partition.ir.layout import Plan
-from multi_gpu.partition.ir.values import Program
+from multi_gpu.partition.ir.values import Program, Value
 from multi_gpu.partition.plan.broadcasts import defer_broadcasts
 from multi_gpu.partition.plan.planner import make_plan
 from multi_gpu.partition.read.program import read_program
@@ -93,10 +93,17 @@ class Tracer:
 
         This rewrites `program.nodes`, so take positions in it only afterwards.
         """
-        rows = max(rows, 1)
-        self._count_trace(program)
         captured = graphs.capture(source)
         given = len(program.inputs) - len(captured)
+        emitter = self.plan(program, given, rows)
+        self.feed(emitter, zip(program.inputs, arguments, strict=False))
+        self.feed(emitter, zip(program.inputs[given:], captured, strict=True))
+        return emitter
+
+    def plan(self, program: Program, given: int, rows: int) -> Emitter:
+        """An emitter for a program whose first `given` inputs may hold the batch's rows."""
+        rows = max(rows, 1)
+        self._count_trace(program)
         defer_broadcasts(program)
         plan = make_plan(program, program.inputs[:given], rows, self.xla)
         exchange = Exchange(self.sharding, rows, self._all_reduce)
@@ -106,14 +113,13 @@ class Tracer:
             with tf.init_scope():
                 description = {"computation": _digest(program), "rows": str(rows)}
                 self.sharding.cluster.agree(self.name, description)
-        emitter = Emitter(plan, exchange, self._streams, self.xla)
+        return Emitter(plan, exchange, self._streams, self.xla)
+
+    def feed(self, emitter: Emitter, inputs: Iterable[tuple[Value, tf.Tensor]]) -> None:
         # A step's batch comes from host memory, and goes from there to each device.
-        origin = self.sharding.host if self._all_reduce else exchange.home
-        for value, tensor in zip(program.inputs, arguments, strict=False):
+        origin = self.sharding.host if self._all_reduce else self.sharding.devices[0]
+        for value, tensor in inputs:
             emitter.feed(value, tensor, origin)
-        for value, tensor in zip(program.inputs[given:], captured, strict=True):
-            emitter.feed(value, tensor, origin)
-        return emitter
 
     def finish(self, emitter: Emitter) -> None:
         graph = tf.compat.v1.get_default_graph()
@@ -133,8 +139,9 @@ class Tracer:
             )
         if next(self._shapes) == _MANY_SHAPES:
             warnings.warn(
-                f"{self.name} has now been traced for {_MANY_SHAPES} different batch shapes. Each "
-                "new shape takes a trace: pad the batches to a few sizes.",
+                f"{self.name} has now been divided anew {_MANY_SHAPES} times. Each new batch shape "
+                "takes that, and so does each new Python value that a call computes with: pad the "
+                "batches to a few sizes, and keep what changes in variables.",
                 RetraceWarning,
                 stacklevel=2,
             )

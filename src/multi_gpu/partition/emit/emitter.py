@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,6 +53,23 @@ class BlockEmitter:
         fork = copy.copy(self)
         fork._whole, fork._pieces = dict(self._whole), dict(self._pieces)
         return fork
+
+    def keep_only(self, needs: Iterable[tuple[Value, Need]]) -> list[tf.Tensor]:
+        """Forget the tensors that these needs can do without, and return the others.
+
+        A need of None is that of a whole op. Constants are forgotten, as they are cheap to make.
+        """
+        held = {(value, need) for value, need, _ in self._pieces}
+        held.update((value, None) for value in self._whole)
+        wanted = {pair for pair in needs if not _is_constant(pair[0])}
+        missing = {value for value, _ in wanted - held}
+        self._whole = {v: t for v, t in self._whole.items() if v in missing or (v, None) in wanted}
+        self._pieces = {
+            key: tensor
+            for key, tensor in self._pieces.items()
+            if key[:2] in wanted or (key[0] in missing and not isinstance(key[1], Sizes))
+        }
+        return [*self._whole.values(), *self._pieces.values()]
 
     def give(self, value: Value, layout: Need, tensor: tf.Tensor, shard: Shard | None) -> None:
         """Record the tensor that holds a value, and pass the known shape on to it."""

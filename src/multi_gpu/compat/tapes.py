@@ -1,0 +1,78 @@
+"""What gradient tapes watch, and ops of our own on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import default_gradient, gradients_util, resource_variable_ops
+
+from multi_gpu.compat import graphs
+from multi_gpu.compat.types import Gradient
+
+GradientFunction = Callable[..., Any]
+
+
+def note_use(variables: Sequence[tf.Variable]) -> None:
+    """Let tapes and enclosing functions know of these variables, as reading them would."""
+    for variable in variables:
+        resource_variable_ops.variable_accessed(variable)
+
+
+def is_watched(tensor: tf.Tensor) -> bool:
+    return bool(record.should_record_backprop([tensor]))
+
+
+def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether a `tf.autodiff.ForwardAccumulator` follows any of these."""
+    return bool(forwardprop_util.pack_tangents(list(tensors))[1])
+
+
+def link(
+    outputs: Sequence[tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    backward: Callable[..., list[Gradient]],
+) -> list[tf.Tensor]:
+    """Copies of `outputs` whose gradients `backward` turns into those of `inputs`.
+
+    An input may be a variable's handle. `backward` gets zeros for an output that has no gradient.
+    """
+    if tf.executing_eagerly():
+        return link_on_tapes(outputs, inputs, backward)
+    # An op in the graph, since the enclosing function may be differentiated after its trace.
+    values = [
+        tf.raw_ops.ReadVariableOp(resource=tensor, dtype=default_gradient.get_zeros_dtype(tensor))
+        if tensor.dtype == tf.resource
+        else tensor
+        for tensor in inputs
+    ]
+    return list(tf.custom_gradient(lambda *_: (list(outputs), backward))(*values))
+
+
+def link_on_tapes(
+    outputs: Sequence[tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    backward: Callable[..., list[Gradient]],
+) -> list[tf.Tensor]:
+    """Like `link`, for the tapes that are recording now."""
+    with graphs.unrecorded():
+        copies = list(map(tf.identity, outputs))
+    record.record_operation("MultiGpuCall", copies, list(inputs), backward)
+    return copies
+
+
+def gradient_function(op: tf.Operation) -> GradientFunction | None:
+    """None if the op passes on no gradient, and a LookupError if nobody has defined one."""
+    return ops.get_gradient_function(op)
+
+
+def set_gradient_function(op: tf.Operation, function: GradientFunction) -> None:
+    op._gradient_function = function
+
+
+def total(gradients: list[Gradient]) -> Gradient:
+    """The sum of a tensor's gradients, sparse if a tape's would be."""
+    if all(isinstance(gradient, tf.Tensor) for gradient in gradients):
+        return tf.add_n(gradients) if gradients else None
+    return gradients_util.backprop_util.AggregateIndexedSlicesGradients(gradients)

@@ -1,0 +1,64 @@
+"""The part of a planned backward pass that some of its gradients need.
+
+The plan covers the gradients of all results. Where a result has none, its part is left out rather
+than run on zeros, which would cost time and turn an infinite slope into NaN.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import tensorflow as tf
+
+from multi_gpu.partition.emit.emitter import Emitter
+from multi_gpu.partition.ir.layout import WHOLE, Need, Plan, Sizes
+from multi_gpu.partition.ir.values import Node, Value
+
+
+class BackwardPass:
+    def __init__(self, plan: Plan, nodes: list[Node], upstream: Sequence[Value]) -> None:
+        self._plan = plan
+        self.nodes = nodes
+        # For each value, the upstream gradients that it follows from.
+        self._origins = {value: frozenset([value]) for value in upstream}
+        for node in nodes:
+            origins = frozenset().union(*(self._origins.get(value, ()) for value in node.inputs))
+            self._origins.update({v: origins for v in node.outputs if origins and not v.is_index})
+
+    def needs(self, nodes: Sequence[Node]) -> Iterator[tuple[Value, Need]]:
+        """The tensors that these nodes take. A need of None is that of a whole op."""
+        for node in nodes:
+            for split in self._plan.runs[node]:
+                if split is None:
+                    yield from ((value, None) for value in node.inputs)
+                    continue
+                for value, need in split.needs(node):
+                    if need is not None and not isinstance(need, Sizes):
+                        yield value, need
+
+    def emit(
+        self,
+        emitter: Emitter,
+        pending: list[Node],
+        given: Collection[Value],
+        wanted: Collection[Value],
+        is_last: bool,
+    ) -> list[Node]:
+        """Emit what `wanted` needs, with only the `given` upstream. Returns the nodes left over."""
+
+        def is_idle(value: Value) -> bool:
+            return value in self._origins and self._origins[value].isdisjoint(given)
+
+        demanded, chosen, left = set(wanted), [], []
+        for node in reversed(pending):
+            outputs = [value for value in node.outputs if value in demanded]
+            zeros = [v for v in outputs if is_idle(v) and v.is_static and not v.is_opaque]
+            gradients = [value for value in node.inputs if value in self._origins]
+            acts = is_last and node.has_effects and not (gradients and all(map(is_idle, gradients)))
+            if acts or len(zeros) < len(outputs):
+                chosen.append(node)
+                demanded.update(value for value, _ in self.needs([node]))
+                continue
+            for value in zeros:
+                emitter.give(value, WHOLE, tf.zeros(value.dims, value.dtype), None)
+            left.append(node)
+        emitter.run(chosen[::-1])
+        return left[::-1]
