@@ -35,6 +35,15 @@ def all_layers(model: keras.Model) -> list[keras.layers.Layer]:
     return list(model._flatten_layers())
 
 
+def weights_so_far(model: keras.Model) -> list[Weight]:
+    """Keras 2 refuses to list the weights of a model whose own `build` has not yet run."""
+    try:
+        return list(model.weights)
+    except ValueError:
+        owners = all_layers(model)
+        return [w for each in owners for w in each._trainable_weights + each._non_trainable_weights]
+
+
 def recurrent_layers(model: keras.Model) -> list[keras.layers.Layer]:
     """The layers that carry state from one batch to the next."""
     return [
@@ -49,7 +58,7 @@ def state_variables(model: keras.Model) -> dict[str, tf.Variable]:
     metrics = {id(variable) for variable in metric_variables(model).values()}
     recurrent = [getattr(layer, "states", None) for layer in recurrent_layers(model)]
     groups = {
-        "weights": model.weights,
+        "weights": weights_so_far(model),
         "recurrent": [state for state in tf.nest.flatten(recurrent) if state is not None],
         "seeds": _seed_variables(model),
     }
@@ -133,7 +142,7 @@ def _numbered(group: str, variables: Iterable[Weight]) -> dict[str, tf.Variable]
 
 def storage_of(model: keras.Model) -> tuple[int, ...]:
     """Changes when a weight is moved or added, after which graphs must be traced again."""
-    return tuple(id(backing_variable(weight).handle) for weight in model.weights)
+    return tuple(id(backing_variable(weight).handle) for weight in weights_so_far(model))
 
 
 def move_variable(variable: tf.Variable, device: str) -> bool:
@@ -160,7 +169,7 @@ def forget_step_functions(model: keras.Model) -> None:
 def require_plain_variables(model: keras.Model) -> None:
     distributed = any(
         isinstance(backing_variable(weight), tf.distribute.DistributedValues)
-        for weight in model.weights
+        for weight in weights_so_far(model)
     )
     if distributed or tf.distribute.has_strategy():
         raise ValueError(
