@@ -11,11 +11,11 @@ from multi_gpu.compat import keras, metric_variables, optimizer_variables, state
 from multi_gpu.compat.introspection import is_compiled
 from multi_gpu.diagnostics.verify import check
 
-from .conformance.harness import assert_same, precision, variables_of
-from .conformance.models import CASES
-from .conformance.models.custom_steps import GAN, VAE
-from .conformance.models.parts import Apply, OwnStep, compiled, layers, mean_square, regression
-from .conformance.registry import Draw
+from ..conformance.harness import assert_same, precision, variables_of
+from ..conformance.models import CASES
+from ..conformance.models.custom_steps import GAN, VAE
+from ..conformance.models.parts import Apply, OwnStep, compiled, layers, mean_square, regression
+from ..conformance.registry import Draw
 
 
 @pytest.fixture(autouse=True)

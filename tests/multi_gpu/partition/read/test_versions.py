@@ -9,15 +9,15 @@ from multi_gpu import to_multi_gpu
 from multi_gpu.compat import keras
 from multi_gpu.sharding import Sharding
 
-from ..conformance.harness import (
+from ...conformance.harness import (
     FLOAT64_TOLERANCE,
     assert_same,
     must_split,
     precision,
     variables_of,
 )
-from ..conformance.models.parts import compiled
-from ..conformance.registry import Draw
+from ...conformance.models.parts import compiled
+from ...conformance.registry import Draw
 
 
 def generic(x, kernel):
