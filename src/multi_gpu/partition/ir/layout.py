@@ -63,6 +63,8 @@ class Split:
     emit: Emit | None = None  # by default, the op itself
     operands: list[Value] | None = None  # by default, the op's inputs
     blocks: tuple["Plan", ...] = ()
+    # Whether it is right for a batch of so many rows, given that they divide the split axes.
+    holds_for: Callable[[int], bool] = lambda rows: True
 
     def needs(self, node: Node) -> list[tuple[Value, Need]]:
         operands = node.inputs if self.operands is None else self.operands

@@ -27,13 +27,16 @@ class Contents(NamedTuple):
     length: int | None = None
     # The shapes of the elements that have been put in. None stands for any shape.
     shapes: frozenset[tuple[int, ...] | None] = frozenset([None])
+    # The element shape that the list was made with, as TensorFlow writes it: -1 where it is open.
+    declared: list[int] | int | None = None
 
     def adding(self, dims: tuple[int, ...] | None) -> Contents:
-        return Contents(self.length, self.shapes | {dims})
+        return self._replace(shapes=self.shapes | {dims})
 
     def either(self, other: Contents) -> Contents:
         length = self.length if self.length == other.length else None
-        return Contents(length, self.shapes | other.shapes)
+        declared = self.declared if self.declared == other.declared else None
+        return Contents(length, self.shapes | other.shapes, declared)
 
     @property
     def element_shape(self) -> tf.TensorShape:
@@ -163,7 +166,8 @@ class Node:
     def has_effects(self) -> bool:
         """Whether it must run even if nothing uses its outputs."""
         only_gives = self.type == "ReadVariableOp" or (self.draws and not self.blocks)
-        return self.is_stateful and not only_gives
+        # What was folded from a shape rests on its check, even if nothing needs the tensor.
+        return self.is_checked or (self.is_stateful and not only_gives)
 
 
 @dataclass(eq=False)

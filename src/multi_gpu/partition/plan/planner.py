@@ -104,7 +104,8 @@ class _Planner:
 
     def _is_usable(self, node: Node, split: Split) -> bool:
         pairs = [*split.needs(node), *zip(node.outputs, split.outputs, strict=True)]
-        return all(self.fits(value, layout) for value, layout in pairs)
+        fits = all(self.fits(value, layout) for value, layout in pairs)
+        return fits and split.holds_for(self.context.rows)
 
     def _splits(self, node: Node) -> list[Split]:
         context = self.context
@@ -154,8 +155,9 @@ class _Planner:
 
     def _pass_partial_sums(self, node: Node) -> Split | None:
         """Put off combining a sum, so that a weight used many times is exchanged once."""
-        widens = node.type == "Cast" and node.outputs[0].dtype in (tf.float32, tf.float64)
-        if widens and node.inputs[0].dtype.is_floating:
+        if node.is_checked or node in self.context.keep_whole:
+            return None
+        if node.type == "Cast" and _widens(node.inputs[0].dtype, node.outputs[0].dtype):
             linear = range(1)
         else:
             linear = range(len(node.inputs))[_LINEAR.get(node.type, slice(0))]
@@ -300,6 +302,11 @@ class _Planner:
             possible = need == WHOLE or _follows_from_whole(need)
         if not possible:
             raise _MustRunWhole(user)
+
+
+def _widens(before: tf.DType, after: tf.DType) -> bool:
+    """Terms that nearly cancel would lose their sum if each were rounded."""
+    return bool(before.is_floating and after.is_floating and before.size < after.size)
 
 
 def _is_per_shard(layout: Need) -> bool:

@@ -13,7 +13,8 @@ import tensorflow as tf
 def expansion_of(op: tf.Operation, shapes: Sequence[tf.TensorShape]) -> tf.Graph | None:
     """A graph of simpler ops with the inputs and outputs of `op`, if it needs one."""
     expand = _EXPANSIONS.get(op.type)
-    if expand is None or not shapes[0].is_fully_defined():
+    # The op and its gradient must decide alike: cuDNN's intermediates mean something else.
+    if expand is None or not shapes[expand is _batch_norm_gradient].is_fully_defined():
         return None
     specs = [
         tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(shapes, op.inputs, strict=True)

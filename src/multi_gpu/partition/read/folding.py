@@ -30,6 +30,8 @@ def fold_query(op: tf.Operation, inputs: list[Value]) -> list[Value] | None:
         return [folded(op.outputs[0], np.zeros(inputs[0].dims))]
     if op.type == "TensorListLength" and inputs[0].contents.length is not None:
         return [folded(op.outputs[0], inputs[0].contents.length)]
+    if op.type == "TensorListElementShape" and inputs[0].contents.declared is not None:
+        return [folded(op.outputs[0], inputs[0].contents.declared)]
     if op.type == "Assert" and truth(inputs[0]):
         return []
     return None

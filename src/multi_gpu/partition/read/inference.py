@@ -1,5 +1,8 @@
 """Shapes and constants that TensorFlow loses in functions, loops and gradients."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -35,12 +38,29 @@ def either_item(one: Value | None, other: Value | None) -> Value | None:
     )
 
 
+def item_after_loop(start: Value, before: Value, after: Value) -> Value | None:
+    """What holds of every item of a list that each turn takes from `before` to `after`."""
+    item = after.node.inputs[1] if after.node and is_one("PushBack", before, after) else after.item
+    return either_item(start.item, item) if item and (start.item or is_empty(start)) else None
+
+
+def is_one(change: str, before: Value, after: Value) -> bool:
+    """Whether one op, "PushBack" or "PopBack", is all that happens to a list."""
+    node = after.node
+    return node is not None and node.type == f"TensorList{change}" and node.inputs[0] is before
+
+
+def is_empty(value: Value) -> bool:
+    return value.node is not None and value.node.type in ("EmptyTensorList", "OptionalNone")
+
+
 def _follow_items(node: Node) -> None:
-    if node.type in ("TensorListPushBack", "OptionalFromValue") and node.inputs:
+    if node.type == "OptionalFromValue" and node.inputs:
         node.outputs[0].item = node.inputs[-1]
     elif node.type in ("TensorListPopBack", "OptionalGetValue"):
-        node.outputs[0].item = node.inputs[0].item
         if (stored := node.inputs[0].item) is not None:
+            # The items that are left are like this one, but come from other turns.
+            node.outputs[0].item = replace(stored, node=None, is_known=False, folded=None)
             taken = node.outputs[-1]
             taken.narrow(stored.shape)
             taken.item, taken.contents = stored.item, stored.contents
@@ -56,10 +76,15 @@ def _follow_contents(node: Node) -> None:
         return
     first, result = node.inputs[0], node.outputs[0]
     if node.type == "TensorListReserve":
-        length = node.inputs[1].constant
-        result.contents = Contents(None if length is None else int(length), frozenset())
+        result.contents = Contents(_plain(node.inputs[1]), frozenset(), _plain(first))
+    elif node.type == "EmptyTensorList":
+        result.contents = Contents(declared=_plain(first))
+    elif node.type in ("TensorListPushBack", "TensorListPopBack"):
+        result.contents = Contents(declared=first.contents.declared)
     elif node.type == "TensorListFromTensor" and first.is_static:
-        result.contents = Contents(first.dims[0], frozenset([first.dims[1:]]))
+        result.contents = Contents(
+            first.dims[0], frozenset([first.dims[1:]]), _plain(node.inputs[1])
+        )
     elif node.type == "TensorListSetItem":
         item = node.inputs[2]
         result.contents = first.contents.adding(item.dims if item.is_static else None)
@@ -76,6 +101,10 @@ def _follow_contents(node: Node) -> None:
         if element.rank is None:
             element = result.shape[1:]
         result.narrow(tf.TensorShape([first.contents.length]).concatenate(element))
+
+
+def _plain(value: Value) -> Any:
+    return None if value.constant is None else value.constant.tolist()
 
 
 def _infer_shapes(node: Node, scratch: tf.Graph) -> None:

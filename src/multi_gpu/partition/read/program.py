@@ -11,7 +11,7 @@ from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.values import BRANCHES, CALLS, LOOPS, Node, Program, Value
 from multi_gpu.partition.read.expansions import expansion_of
 from multi_gpu.partition.read.folding import fold_node, fold_query, folded, truth
-from multi_gpu.partition.read.inference import either_item, infer
+from multi_gpu.partition.read.inference import either_item, infer, is_empty, is_one, item_after_loop
 from multi_gpu.partition.read.stated_shapes import StatedShapes
 from multi_gpu.partition.read.versions import Versions
 
@@ -136,7 +136,8 @@ class _Reader:
             node.blocks.append(self._read_block(branch, operands, [], node.name))
         first, second = (block.outputs for block in node.blocks)
         for output, one, other in zip(node.outputs, first, second, strict=True):
-            output.item = either_item(one.item, other.item)
+            if all(own.item or is_empty(own) for own in (one, other)):
+                output.item = either_item(one.item, other.item)
             output.contents = one.contents.either(other.contents)
             if one.is_static and one.shape == other.shape:
                 output.shape = one.shape
@@ -154,22 +155,23 @@ class _Reader:
             state.item, state.contents = start.item, start.contents
         shapes: list[tf.TensorShape] = []
         while True:
-            before = [(state.shape, state.contents) for state in node.outputs]
+            before = [(state.shape, state.contents, state.item) for state in node.outputs]
             if shapes != (shapes := [state.shape for state in node.outputs]):
                 graph = graphs.function_graph(node.op, "body", shapes)
             node.carried = _changed_inputs(graph)
             body = self._read_turn(node, graph)
             body.outputs = [body.outputs[index] for index in node.carried]
-            for index, result in zip(node.carried, body.outputs, strict=True):
+            for index, given, result in zip(node.carried, body.inputs, body.outputs, strict=True):
                 state = node.outputs[index]
+                state.item = state.item if is_one("PopBack", given, result) else None
                 state.shape = state.shape.most_specific_compatible_shape(result.shape)
                 state.narrow(state.source.shape)
                 state.contents = state.contents.either(result.contents)
-            if before == [(state.shape, state.contents) for state in node.outputs]:
+            if before == [(state.shape, state.contents, state.item) for state in node.outputs]:
                 break
         node.blocks = [self._read_turn(node, graphs.function_graph(node.op, "cond", shapes)), body]
-        for index, result in zip(node.carried, body.outputs, strict=True):
-            node.outputs[index].item = result.item
+        for index, *turn in zip(node.carried, body.inputs, body.outputs, strict=True):
+            node.outputs[index].item = item_after_loop(node.inputs[index], *turn)
         return [
             output if index in node.carried else node.inputs[index]
             for index, output in enumerate(node.outputs)

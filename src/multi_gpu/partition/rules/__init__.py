@@ -2,10 +2,20 @@
 
 from multi_gpu.partition.ir.layout import Split
 from multi_gpu.partition.ir.values import Node
-from multi_gpu.partition.rules import arithmetic, draws, lists, networks, shapes, slices
+from multi_gpu.partition.rules import arithmetic, draws, lists, networks, segments, shapes, slices
 from multi_gpu.partition.rules.registry import RULES, NotStaticError
 
-__all__ = ["RULES", "arithmetic", "draws", "lists", "networks", "shapes", "slices", "splits_of"]
+__all__ = [
+    "RULES",
+    "arithmetic",
+    "draws",
+    "lists",
+    "networks",
+    "segments",
+    "shapes",
+    "slices",
+    "splits_of",
+]
 
 
 def splits_of(node: Node) -> list[Split]:
@@ -16,6 +26,9 @@ def splits_of(node: Node) -> list[Split]:
     if node.type not in networks.WITH_SCRATCH + lists.WITH_UNKNOWN_SHAPES and not all(
         value.is_static or value.is_opaque for value in node.inputs + node.outputs
     ):
+        return []
+    # To the other rules, a list's split axis would pass for an axis of the tensor that holds it.
+    if not all(lists.can_take(node, v) for v in node.inputs + node.outputs if v.is_opaque):
         return []
     try:
         return list(rule(node))

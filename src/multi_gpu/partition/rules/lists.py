@@ -10,14 +10,19 @@ from multi_gpu.partition.ir.values import Node, Value
 from multi_gpu.partition.rules.registry import axes_of, rule
 from multi_gpu.sharding import Shard
 
-# These take or give an element shape that is not used, or an item that may be scratch data.
+# These take an element shape that is not used, or take or give an item that may be scratch data.
 WITH_UNKNOWN_SHAPES = (
     "TensorListReserve",
     "EmptyTensorList",
-    "TensorListElementShape",
     "OptionalFromValue",
     "OptionalGetValue",
 )
+
+
+def can_take(node: Node, opaque: Value) -> bool:
+    """Whether the op's rule knows what to do with a list or an optional, of which there is one."""
+    knows = node.type.startswith(("TensorList", "EmptyTensorList", "Optional"))
+    return (knows or node.type in ("AddN", "ZerosLike")) and not opaque.rank
 
 
 @rule("TensorListReserve EmptyTensorList")
@@ -66,16 +71,6 @@ def _write_item(node: Node) -> Iterator[Split]:
 def _length(node: Node) -> Iterator[Split]:
     for axis in axes_of(node.inputs[0]):
         yield Split([Rows(axis)], [COPIES])
-
-
-@rule("TensorListElementShape")
-def _element_shape(node: Node) -> Iterator[Split]:
-    def any_shape(node: Node, inputs: list[tf.Tensor], shard: Shard) -> list[tf.Tensor]:
-        output = node.outputs[0]
-        return [tf.constant(-1, output.dtype, output.dims if output.is_static else ())]
-
-    for axis in axes_of(node.inputs[0]):
-        yield Split([Rows(axis)], [COPIES], any_shape)
 
 
 @rule("OptionalNone OptionalFromValue")

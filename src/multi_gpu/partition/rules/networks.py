@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from multi_gpu.partition.ir.layout import PRIVATE, SUM, WHOLE, Layout, Need, Rows, Sizes, Split
 from multi_gpu.partition.ir.values import Node
+from multi_gpu.partition.rules.arithmetic import broadcast_need
 from multi_gpu.partition.rules.registry import axes_of, rule
 
 # inputs → outputs. r: rows on the first axis; w: whole; s: the output's shape; +: a partial sum.
@@ -19,7 +20,7 @@ _ROW_WISE = {
     "rrww→r": "ScaleAndTranslateGrad",
     "rrr→r": "LRNGrad MaxPoolGrad MaxPoolGradGrad MaxPool3DGrad MaxPool3DGradGrad",
     "rrrww→r": "MaxPoolGradV2",
-    "rr→rr": "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
+    "rr→rr": "SparseSoftmaxCrossEntropyWithLogits",
     "sr→r": "AvgPoolGrad AvgPool3DGrad",
     "swr→r": "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
     "rwr→+": "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
@@ -36,6 +37,11 @@ def _row_wise(node: Node) -> Iterator[Split]:
     if node.type == "Conv" and node.attr("batch_dims") == 0:
         return
     yield Split([needs[role] for role in inputs], [gives[role] for role in outputs])
+
+
+@rule("SoftmaxCrossEntropyWithLogits")
+def _cross_entropy(node: Node) -> Iterator[Split]:
+    yield Split([broadcast_need(value, 0, rank=2) for value in node.inputs], [Rows(0)] * 2)
 
 
 # How many trailing axes of the first operand each op works across.

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator
 
-import numpy as np
 import tensorflow as tf
 
-from multi_gpu.partition.ir.layout import SUM, WHOLE, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.layout import WHOLE, Need, Rows, Sizes, Split
 from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules.arithmetic import broadcast_need
 from multi_gpu.partition.rules.registry import axes_of, named_axes, rule
@@ -138,35 +137,3 @@ def _gather(node: Node) -> Iterator[Split]:
     if table.nbytes <= node.outputs[0].nbytes:
         for axis in range(shared, indices.rank):
             yield Split([WHOLE, Rows(axis), WHOLE], [Rows(looked_up + axis - shared)])
-
-
-@rule("UnsortedSegmentSum")
-def _segment_sum(node: Node) -> Iterator[Split]:
-    if _undoes_row_wise_gather(node):
-        yield Split([Rows(0), Rows(0), None], [Rows(0)], _own_segments)
-    elif node.outputs[0].nbytes <= node.inputs[0].nbytes:
-        for axis in axes_of(node.inputs[1]):
-            yield Split([Rows(axis), Rows(axis), WHOLE], [SUM])
-
-
-def _undoes_row_wise_gather(node: Node) -> bool:
-    """Whether this is the gradient of a gather within rows, as in sparse cross-entropy.
-
-    TensorFlow adds each row's start to the indices, so every segment stays in its own row.
-    """
-    addition = node.inputs[1].node
-    if addition is not None and addition.type == "Reshape":
-        addition = addition.inputs[0].node
-    if "gradient" not in node.name or addition is None or addition.type != "AddV2":
-        return False
-    starts = addition.inputs[1].constant
-    if starts is None or not starts.size or starts.shape[:1] != addition.outputs[0].dims[:1]:
-        return False
-    stride, left_over = divmod(node.outputs[0].dims[0], starts.size)
-    return not left_over and np.array_equal(starts.ravel(), np.arange(starts.size) * stride)
-
-
-def _own_segments(node: Node, inputs: list[tf.Tensor], shard: Shard) -> list[tf.Tensor]:
-    count = node.outputs[0].dims[0]
-    own = inputs[1] - shard.offset_in(count)
-    return [tf.math.unsorted_segment_sum(inputs[0], own, shard.share_of(count))]

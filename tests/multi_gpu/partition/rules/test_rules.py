@@ -80,7 +80,7 @@ def check_splits(function, *shapes):
         arrays.update(zip(node.outputs, expected, strict=True))
         for split in splits_of(node):
             pairs = [*split.needs(node), *zip(node.outputs, split.outputs, strict=True)]
-            if all(divides(*pair) for pair in pairs):
+            if all(divides(*pair) for pair in pairs) and split.holds_for(ROWS):
                 tried.add(node.type)
                 for found, whole in zip(run_split(node, split, arrays), expected, strict=True):
                     assert found.shape == whole.shape, (node.name, split)
