@@ -64,6 +64,13 @@ def speed(session: nox.Session) -> None:
 
 
 @nox.session
+def fuzz(session: nox.Session) -> None:
+    """Compare 10,000 random programs, wrapped and plain. It goes on where it was stopped."""
+    install_with_tensorflow(session)
+    session.run("python", "-m", "benchmarks.fuzz.run", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style, formatting, types and the layers of the packages."""
     install(session, "-e", ".[lint]")
