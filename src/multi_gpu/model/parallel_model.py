@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
-
-import tensorflow as tf
 
 from multi_gpu.callbacks.workers import callbacks_for_this_worker
 from multi_gpu.cluster import is_chief
-from multi_gpu.compat import keras, models
-from multi_gpu.compat.types import (
-    Nest,
-)
+from multi_gpu.compat import keras, models, step_functions
 from multi_gpu.handles import Handle, unwrap
 from multi_gpu.model.forward import Forward
-from multi_gpu.model.steps import StepFunction, share_chief_state
-from multi_gpu.model.tracing import batch_rows
+from multi_gpu.model.function_slots import Function, FunctionSlots
 from multi_gpu.sharding import Sharding
 
 
@@ -27,38 +21,26 @@ class _Wrapping:
     model: keras.Model
     sharding: Sharding
     forward: Forward
-    functions: dict[str, StepFunction] = field(default_factory=dict)
-    last_batch_rows: int | None = None
-
-    def note_batch(self, batch: Nest) -> None:
-        self.last_batch_rows = batch_rows(batch)
-
-    def current_function(self, kind: str) -> StepFunction | None:
-        function = self.functions.get(kind)
-        fresh = function is not None and function.replaces is getattr(
-            self.model, f"{kind}_function"
-        )
-        return function if fresh else None
-
-    def make_function(self, kind: str, force: bool) -> StepFunction:
-        if self.sharding.variables_on_host and self.current_function(kind) is None:
-            models.move_model(self.model, self.sharding.host)  # the plain model may have made more
-        getattr(self.model, f"make_{kind}_function")(force=force)
-        if self.current_function(kind) is None:
-            share_chief_state(self.model, self.sharding)
-            self.functions[kind] = StepFunction(self.model, kind, self.sharding, self.note_batch)
-        return self.functions[kind]
+    functions: FunctionSlots
 
 
 def _step_function(kind: str) -> property:
-    def get(self: ParallelModel) -> StepFunction | None:
-        return self._wrapping.current_function(kind)
+    def get(self: ParallelModel) -> Function | None:
+        return self._wrapping.functions.get(kind)
 
-    def put(self: ParallelModel, function: Any) -> None:
-        if not isinstance(function, StepFunction):
-            setattr(self._wrapping.model, f"{kind}_function", function)
+    def put(self: ParallelModel, function: Function | None) -> None:
+        self._wrapping.functions.put(kind, function)
 
     return property(get, put)
+
+
+def _maker(kind: str) -> Any:
+    def make(self: ParallelModel, *args: Any, **kwargs: Any) -> Any:
+        made = getattr(super(ParallelModel, self), f"make_{kind}_function")(*args, **kwargs)
+        return self._wrapping.functions.get(kind) if made is None else made
+
+    make.__doc__ = f"The model's own `make_{kind}_function`, which here also returns the function."
+    return make
 
 
 def _writer(name: str) -> Any:
@@ -73,14 +55,12 @@ def _loop(name: str) -> Any:
     @functools.wraps(getattr(keras.Model, name))
     def run(self: ParallelModel, *args: Any, **kwargs: Any) -> Any:
         plain = getattr(super(ParallelModel, self), name)
+        if self.sharding.cluster is None:
+            return plain(*args, **kwargs)
         # Keras's own names are bound; a subclass may take others, which pass through.
         given = inspect.signature(getattr(keras.Model, name)).bind_partial(self, *args)
-        for arguments in (given.arguments, kwargs):
-            if isinstance(arguments.get("x"), tf.data.Dataset):  # Keras prefetches only arrays
-                arguments["x"] = arguments["x"].prefetch(1)
-        if self.sharding.cluster is not None:
-            arguments = given.arguments if "callbacks" in given.arguments else kwargs
-            arguments["callbacks"] = callbacks_for_this_worker(arguments.get("callbacks"))
+        arguments = given.arguments if "callbacks" in given.arguments else kwargs
+        arguments["callbacks"] = callbacks_for_this_worker(arguments.get("callbacks"), self)
         return plain(*given.args[1:], **kwargs)
 
     return run
@@ -99,6 +79,9 @@ class ParallelModel(Handle):
     train_function = _step_function("train")
     test_function = _step_function("test")
     predict_function = _step_function("predict")
+    make_train_function = _maker("train")
+    make_test_function = _maker("test")
+    make_predict_function = _maker("predict")
     fit, evaluate, predict = _loop("fit"), _loop("evaluate"), _loop("predict")
     save, save_weights, export = _writer("save"), _writer("save_weights"), _writer("export")
 
@@ -109,27 +92,22 @@ class ParallelModel(Handle):
     @property
     def last_batch_rows(self) -> int | None:
         """The size of the batch that the latest step took."""
-        return self._wrapping.last_batch_rows
+        return self._wrapping.functions.last_batch_rows
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if models.is_symbolic((args, kwargs)):  # the new graph's node must name this handle
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        self._wrapping.functions.uses += 1
         return self._wrapping.forward(args, kwargs)
 
-    def make_train_function(self, force: bool = False) -> StepFunction:
-        return self._wrapping.make_function("train", force)
-
-    def make_test_function(self, force: bool = False) -> StepFunction:
-        return self._wrapping.make_function("test", force)
-
-    def make_predict_function(self, force: bool = False) -> StepFunction:
-        return self._wrapping.make_function("predict", force)
-
-    def reset_states(self) -> None:
-        """Zero the state of every stateful recurrent layer."""
+    def reset_states(self, *args: Any, **kwargs: Any) -> Any:
+        """Zero the state of every stateful recurrent layer, unless the model has its own way."""
+        if step_functions.has_own(self._wrapping.model, "reset_states"):
+            return super().reset_states(*args, **kwargs)  # type: ignore[misc]
         for layer in models.recurrent_layers(self._wrapping.model):
             if hasattr(layer, "reset_states"):
-                layer.reset_states()
+                layer.reset_states(*args, **kwargs)
+        return None
 
     # Keras serialises `__class__`, so that whatever stores this model stores the plain one.
     @property  # type: ignore[misc]
@@ -156,5 +134,6 @@ def wrap(model: keras.Model, sharding: Sharding) -> keras.Model:
     model_class: type = type(model)
     parallel: Any = object.__new__(_parallel_class(model_class))
     object.__setattr__(parallel, "__dict__", vars(model))
-    object.__setattr__(parallel, "_wrapping", _Wrapping(model, sharding, Forward(model, sharding)))
+    wrapping = _Wrapping(model, sharding, Forward(model, sharding), FunctionSlots(model, sharding))
+    object.__setattr__(parallel, "_wrapping", wrapping)
     return parallel

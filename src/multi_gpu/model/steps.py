@@ -100,10 +100,10 @@ class StepFunction:
             Step, model, kind, sharding, calls.wants_xla(model), shapes=itertools.count(1)
         )
         self.steps: dict[Signature | None, Step] = {}
-        # Keras replaces its own function whenever it goes stale, as after `compile`.
         self.replaces = getattr(model, f"{kind}_function")
         self._model = model
         self._kind = kind
+        self._sharding = sharding
         self._cluster = sharding.cluster
         self._on_batch = on_batch
         self._signatures = PlainSignatures(model, kind)
@@ -114,6 +114,13 @@ class StepFunction:
         return self.steps[signature]
 
     def __call__(self, source: Batches) -> Any:
+        if not tf.executing_eagerly():
+            warn_unsplit(
+                self._sharding,
+                f"Inside a tf.function, {self._kind}_function cannot see each batch's shape, so "
+                "one device does the work.",
+            )
+            return self.replaces(source)
         results = []
         for batch, signature in self._signed_batches(source):
             with self._cluster.guard() if self._cluster else contextlib.nullcontext():

@@ -1,5 +1,4 @@
 import copy
-import threading
 import warnings
 
 import numpy as np
@@ -7,7 +6,6 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tensorflow.python.framework import config
 
 import multi_gpu
 from multi_gpu import RetraceWarning, UnsplitWarning, to_multi_gpu, unwrap
@@ -59,31 +57,6 @@ def test_nothing_is_traced_after_the_first_epoch(all_devices):
     counter = keras.callbacks.LambdaCallback(on_epoch_end=count)
     parallel.fit(X, Y, 8, epochs=3, validation_data=(X, Y), callbacks=[counter], verbose=0)
     assert counts == [[2, 2]] * 3  # the full batches, and the short one
-
-
-def test_a_datasets_next_batch_is_read_before_a_step_asks_for_it(all_devices, request):
-    # Under op determinism, TensorFlow does not read ahead from a generator.
-    config.disable_op_determinism()
-    request.addfinalizer(config.enable_op_determinism)
-    second_is_read, seen = threading.Event(), []
-
-    def batches():
-        yield X, Y
-        second_is_read.set()
-        yield X, Y
-
-    specs = tuple(tf.TensorSpec(array.shape) for array in (X, Y))
-    options = tf.data.Options()
-    options.autotune.enabled = False  # or TensorFlow may add a prefetch of its own
-    data = tf.data.Dataset.from_generator(batches, output_signature=specs).with_options(options)
-
-    class Waiting(keras.callbacks.Callback):
-        def on_train_batch_end(self, batch, logs=None):
-            seen.append(second_is_read.wait(timeout=20))
-
-    parallel = to_multi_gpu(linear(), all_devices)
-    parallel.fit(data, steps_per_epoch=1, shuffle=False, callbacks=[Waiting()], verbose=0)
-    assert seen == [True]
 
 
 def test_many_batch_shapes_are_pointed_out():
