@@ -1,7 +1,9 @@
 """TensorFlow's private graph machinery."""
 
+import copy
+import hashlib
 import inspect
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.python.eager import context, execute, record
+from tensorflow.python.framework import function as old_functions
 from tensorflow.python.framework import function_def_to_graph, op_def_registry, ops
 from tensorflow.python.grappler.item import Item
 from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops
@@ -134,17 +137,37 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> list[tf
     """Add an op like `op`, on other inputs, to the current graph."""
     graph = tf.compat.v1.get_default_graph()
     attrs = {key: value for key, value in op.node_def.attr.items() if key not in _STALE_ATTRS}
-    called = [func.name for value in attrs.values() for func in (value.func, *value.list.func)]
-    if op_def_registry.get(op.type) is None:  # an old-style call, whose type is its function
-        called.append(op.type)
-    for function in filter(None, called):
-        graph._add_function_recursive(_function(op.graph, function))
+    kind = _add_callees(op.graph, op.type, attrs.values())
     dtypes = [output.dtype for output in op.outputs]
-    copy = graph._create_op_internal(op.type, list(inputs), dtypes, attrs=attrs, name=name)
-    for old, new in zip(op.outputs, copy.outputs, strict=True):
+    added = graph._create_op_internal(kind, list(inputs), dtypes, attrs=attrs, name=name)
+    for old, new in zip(op.outputs, added.outputs, strict=True):
         if old.dtype == tf.resource:
             handle_data_util.copy_handle_data(old, new)
-    return list(copy.outputs)
+    return list(added.outputs)
+
+
+def _add_callees(source: tf.Graph, kind: str, attrs: Iterable[AttrValue]) -> str:
+    """Add what an op calls to the current graph, renaming it in `attrs`. Returns the op's type."""
+    for func in (func for value in attrs for func in (value.func, *value.list.func) if func.name):
+        func.name = _add_function(source, func.name)
+    # An old-style call has its function for a type.
+    return kind if op_def_registry.get(kind) else _add_function(source, kind)
+
+
+def _add_function(source: tf.Graph, name: str) -> str:
+    function = _function(source, name)
+    is_old_style = isinstance(function, old_functions._DefinedFunction)
+    if is_old_style and not (function.grad_func_name or function.python_grad_func):
+        # Its name, as in `tf.nn.ctc_loss`, is a hash that leaves out the shapes. TensorFlow keeps
+        # the first function of a name, so a later batch would meet the shapes of the first.
+        renamed = copy.deepcopy(function.cached_definition)
+        for node in renamed.node_def:
+            node.op = _add_callees(source, node.op, node.attr.values())
+        digest = hashlib.sha256(renamed.SerializeToString(deterministic=True)).hexdigest()
+        renamed.signature.name = f"{name}_{digest[:8]}"
+        function = old_functions._from_definition(renamed)
+    tf.compat.v1.get_default_graph()._add_function_recursive(function)
+    return str(function.cached_definition.signature.name)
 
 
 def stand_in(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
