@@ -1,5 +1,6 @@
 """Fits a script's callbacks to several workers: only the chief writes, and all stay in step."""
 
+import copy
 import warnings
 from typing import Any
 
@@ -18,16 +19,31 @@ from multi_gpu.compat.types import (
 _WRITERS = (keras.callbacks.CSVLogger, keras.callbacks.ModelCheckpoint, keras.callbacks.TensorBoard)
 
 
-def callbacks_for_this_worker(callbacks: Any) -> Any:
-    """What this worker passes to Keras in place of `callbacks`."""
+def callbacks_for_this_worker(callbacks: Any, model: keras.Model | None = None) -> Any:
+    """What this worker passes to Keras in place of `callbacks`, in a loop of `model`."""
     cluster = current_cluster()
-    if cluster is None:
-        return callbacks
-    if isinstance(callbacks, keras.callbacks.CallbackList):
-        callbacks.callbacks = [c for c in callbacks.callbacks if _runs_on(cluster, c)]
-        return callbacks
-    given = tf.nest.flatten(callbacks) if callbacks else []
-    return [_KeepEqual(cluster), *(_shared(c) for c in given if _runs_on(cluster, c))]
+    is_container = isinstance(callbacks, keras.callbacks.CallbackList)
+    given = _members(callbacks.callbacks if is_container else callbacks)
+    if cluster is None or any(isinstance(callback, _KeepEqual) for callback in given):
+        return callbacks  # `fit` hands its own on to `evaluate`
+    own = [_KeepEqual(cluster), *(_shared(c) for c in given if _runs_on(cluster, c))]
+    if not is_container:
+        return own
+    # A container settles how it calls its members when it is made.
+    container, served = copy.copy(callbacks), getattr(callbacks, "model", None) or model
+    params = getattr(callbacks, "params", None) or {}
+    keras.callbacks.CallbackList.__init__(container, own, model=served, **params)
+    return container
+
+
+def _members(callbacks: Any) -> list[Callback]:
+    return [
+        member
+        for each in (tf.nest.flatten(callbacks) if callbacks else [])
+        for member in (
+            _members(each.callbacks) if type(each) is keras.callbacks.CallbackList else [each]
+        )
+    ]
 
 
 def _runs_on(cluster: Cluster, callback: Callback) -> bool:
