@@ -91,6 +91,7 @@ FORMATS = {
     "gpu_matrix/explain/fixtures/explanation-v1.json": lambda path: load_explanation(path).causes,
     "gpu_matrix/explain/fixtures/comparison-v1.json": lambda path: load(Comparison, path).sites,
     "multi_gpu/callbacks/fixtures/checkpoint-v1.npz": read_checkpoint,
+    "multi_gpu/callbacks/fixtures/checkpoint-v2.npz": read_checkpoint,
     "multi_gpu_bench/cell/fixtures/initial-weights-v1.npz": lambda path: np.load(path).files,
 }
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 _DIGEST_LENGTH = 64
 
@@ -48,6 +48,9 @@ class Checkpoint:
     seed: int | None
     variables: dict[str, np.ndarray]
     callbacks: dict[str, dict[str, Any]]  # JSON values and arrays
+    # Version 1 has none of these, and holds only the optimizers that are attributes of the model.
+    description: dict[str, Any] = dataclasses.field(default_factory=dict)  # as the run began
+    optimizers_now: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
@@ -80,10 +83,10 @@ def decode(content: bytes) -> Checkpoint:
     verify(content)
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         manifest = archive.read(_MANIFEST)
-        if (version := json.loads(manifest)["version"]) != FORMAT_VERSION:
+        if (version := json.loads(manifest)["version"]) not in range(1, FORMAT_VERSION + 1):
             raise CheckpointError(
                 f"The checkpoint has format version {version}, and this release of "
-                f"keras-multi-gpu reads version {FORMAT_VERSION}. Upgrade it."
+                f"keras-multi-gpu reads up to version {FORMAT_VERSION}. Upgrade it."
             )
 
         def load_array(entry: dict[str, Any]) -> Any:
@@ -94,7 +97,8 @@ def decode(content: bytes) -> Checkpoint:
 
         fields = json.loads(manifest, object_hook=load_array)
     fields["position"] = Position(**fields["position"])
-    return Checkpoint(**{f.name: fields[f.name] for f in dataclasses.fields(Checkpoint)})
+    known = {f.name for f in dataclasses.fields(Checkpoint)}
+    return Checkpoint(**{name: value for name, value in fields.items() if name in known})
 
 
 def _digest(content: memoryview) -> bytes:

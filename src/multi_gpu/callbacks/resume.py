@@ -8,7 +8,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from multi_gpu.callbacks import state
+import numpy as np
+import tensorflow as tf
+
+from multi_gpu.callbacks import description, state
 from multi_gpu.callbacks.checkpoint import (
     Checkpoint,
     CheckpointError,
@@ -19,7 +22,7 @@ from multi_gpu.callbacks.checkpoint import (
 )
 from multi_gpu.callbacks.folder import CheckpointFolder
 from multi_gpu.cluster import current_cluster, is_chief
-from multi_gpu.compat import keras
+from multi_gpu.compat import keras, models
 from multi_gpu.compat.collectives import global_seed
 from multi_gpu.compat.fit_loop import keep_random_state_in_variables, running_fit
 from multi_gpu.compat.types import (
@@ -27,6 +30,7 @@ from multi_gpu.compat.types import (
     Nest,
 )
 from multi_gpu.devices import positive_count
+from multi_gpu.handles import unwrap
 
 
 class TrainingLoop(Protocol):
@@ -61,6 +65,8 @@ class ExactResume(keras.callbacks.Callback):
             brings any seeded pipeline to where it was. Turn it off if every epoch is the same,
             or if the data starts at `saved_position().epoch` by itself.
         delete_when_done: Delete the checkpoints when `fit` ends without an error.
+        allow_changes: Resume though the layers, loss, optimizers or learning rates are not those
+            of the checkpoint. The weights must still fit.
     """
 
     def __init__(
@@ -71,6 +77,7 @@ class ExactResume(keras.callbacks.Callback):
         settings: Mapping[str, Any] | None = None,
         replay_finished_epochs: bool = True,
         delete_when_done: bool = False,
+        allow_changes: bool = False,
     ) -> None:
         super().__init__()
         if "://" in os.fspath(directory):
@@ -80,6 +87,8 @@ class ExactResume(keras.callbacks.Callback):
         self._settings = json.loads(json.dumps(dict(settings or {})))
         self._replay = replay_finished_epochs
         self._delete_when_done = delete_when_done
+        self._allow_changes = allow_changes
+        self._description: description.Description = {}
         self._position = Position(0, 0, 0)
         self._stopped_mid_epoch = False
         self._unconfirmed: tuple[Position, bytes] | None = None
@@ -91,7 +100,7 @@ class ExactResume(keras.callbacks.Callback):
         return checkpoint.position if checkpoint else Position(0, 0, 0)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._loop = self.params.get("loop") or running_fit()
+        self._loop = (getattr(self, "params", None) or {}).get("loop") or running_fit()
         container = self._loop.callbacks
         if container.callbacks[-1] is not self:
             # A checkpoint must hold what the other callbacks do, so this one moves behind them.
@@ -103,8 +112,12 @@ class ExactResume(keras.callbacks.Callback):
         keep_random_state_in_variables(self.model)
         self._position = Position(self._loop.first_epoch, 0, 0)
         self._stopped_mid_epoch, self._unconfirmed = False, None
-        if checkpoint := self._load():
-            self._resume(checkpoint)
+        checkpoint = self._load()
+        # At the same moment in every run, before a callback changes a rate or another value.
+        step = state.trace_step(self.model, self._loop.example)
+        self._description = description.describe(unwrap(self.model), step)
+        if checkpoint:
+            self._resume(checkpoint, step)
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         epoch, done, step = self._position
@@ -147,8 +160,9 @@ class ExactResume(keras.callbacks.Callback):
             content = cluster.bytes_from_chief("the checkpoint", content or b"")
         return decode(content) if content else None
 
-    def _resume(self, checkpoint: Checkpoint) -> None:
+    def _resume(self, checkpoint: Checkpoint, step: tf.Graph | None) -> None:
         self._check_same_run(checkpoint)
+        changes = self._changes(checkpoint)
         loop, position = self._loop, checkpoint.position
         callbacks = loop.callbacks.callbacks
         is_over = position.epoch >= loop.epochs or state.has_stopped_early(
@@ -157,12 +171,14 @@ class ExactResume(keras.callbacks.Callback):
         if is_chief():
             action = "Training had finished" if is_over else "Resuming"
             print(f"{action} at step {position.step}, from {self._folder.path}.", file=sys.stderr)
+            if changes:
+                print(f"Changed: {state.summary(list(changes.values()))}.", file=sys.stderr)
 
         def restore() -> None:
-            state.prepare_variables(self.model, checkpoint.variables, loop.example)
+            values = self._values(checkpoint, changes, step)
             if not is_over:
                 loop.warm_up()
-            state.write_variables(self.model, checkpoint.variables)
+            state.write_variables(self.model, values)
             state.write_callbacks(callbacks, checkpoint.callbacks)
 
         self._position = position
@@ -175,6 +191,48 @@ class ExactResume(keras.callbacks.Callback):
             loop.skip_steps(position.step_in_epoch, then=restore)
         else:
             restore()
+
+    def _changes(self, checkpoint: Checkpoint) -> dict[str, str]:
+        """How this run differs from the checkpoint's, if it may."""
+        now = self._description
+        changes = {
+            key: change
+            for key, change in description.changes(checkpoint.description, now).items()
+            # A second `fit` of the same model finds the rates as the first has left them.
+            if (key, now[key]) not in checkpoint.optimizers_now.items()
+        }
+        if changes and not self._allow_changes:
+            raise CheckpointError(
+                f"The checkpoints in {self._folder.path} are of another model, loss or optimizer: "
+                f"{state.summary(list(changes.values()))}. If you mean to go on from them, pass "
+                "allow_changes=True."
+            )
+        return changes
+
+    def _values(
+        self, checkpoint: Checkpoint, changes: dict[str, str], step: tf.Graph | None
+    ) -> dict[str, np.ndarray]:
+        """A value for every variable: the checkpoint's, or else the one that it has now."""
+        model, values = unwrap(self.model), checkpoint.variables
+        held = (
+            models.optimizers(model) if checkpoint.description else models.direct_optimizers(model)
+        )
+        kinds = {"the number of optimizers", *(f"optimizer {i}" for i in range(len(held)))}
+        if changes and step is None and model.built:
+            models.build_optimizer(model)
+        if changes and (kinds & changes.keys() or not state.optimizers_fit(model, values)):
+            held = []
+            if is_chief():
+                print("The optimizers are others, so they start afresh.", file=sys.stderr)
+            values = {k: v for k, v in values.items() if not k.startswith(state.OPTIMIZERS)}
+        state.prepare_variables(model, values, self._loop.example, step, held)
+        new_rates = [
+            id(models.learning_rate_variable(optimizer))
+            for index, optimizer in enumerate(held)
+            if description.learning_rate_of(index) in changes
+        ]
+        kept = [k for k, v in models.optimizer_variables(model).items() if id(v) in new_rates]
+        return state.read_variables(model) | {k: v for k, v in values.items() if k not in kept}
 
     def _check_same_run(self, checkpoint: Checkpoint) -> None:
         saved, now = checkpoint.settings, self._all_settings()
@@ -215,6 +273,8 @@ class ExactResume(keras.callbacks.Callback):
             global_seed(),
             state.read_variables(self.model),
             state.read_callbacks(self._loop.callbacks.callbacks),
+            self._description,
+            description.describe_optimizers(unwrap(self.model)),
         )
         return self._position, encode(checkpoint)
 

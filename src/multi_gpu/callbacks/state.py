@@ -1,8 +1,9 @@
 """Reads and sets all that a training step depends on: variables, and the callbacks' memory."""
 
 import collections
+import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ import tensorflow as tf
 
 from multi_gpu import compat
 from multi_gpu.callbacks.checkpoint import CheckpointError, ResumeWarning
-from multi_gpu.compat import keras
+from multi_gpu.compat import keras, models
 from multi_gpu.compat.fit_loop import unsaved_random_ops, written_variables
 from multi_gpu.compat.types import (
     Callback,
     Nest,
+    Optimizer,
 )
 from multi_gpu.handles import unwrap
 
+OPTIMIZERS = "optimizer/"
 _REMEMBERED = {
     keras.callbacks.EarlyStopping: ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
     keras.callbacks.ModelCheckpoint: ("best",),
@@ -29,20 +32,60 @@ def read_variables(model: keras.Model) -> dict[str, np.ndarray]:
     return {name: np.asarray(variable) for name, variable in _variables(model).items()}
 
 
-def prepare_variables(model: keras.Model, values: dict[str, np.ndarray], example: Nest) -> None:
-    """Makes sure that the model has a variable for each value. `example` is a batch or its spec."""
-    _create_variables(unwrap(model), example)
-    if problems := list(_mismatches(_variables(model), values)):
+def trace_step(model: keras.Model, example: Nest) -> tf.Graph | None:
+    """The graph of the plain training step, if it has one. `example` is a batch or its spec.
+
+    This also creates the variables that Keras leaves until the first step.
+    """
+    model = unwrap(model)
+    if model.run_eagerly:
+        return None
+    step = tf.function(lambda batch: model.train_step(batch))
+    # An own `train_function` may do without `train_step`. If not, `fit` will show the error.
+    with contextlib.suppress(Exception):
+        return step.get_concrete_function(example).graph
+    return None
+
+
+def prepare_variables(
+    model: keras.Model,
+    values: dict[str, np.ndarray],
+    example: Nest,
+    step: tf.Graph | None = None,
+    held: Sequence[Optimizer] | None = None,
+) -> None:
+    """Makes sure that the model has a variable for each value, and a value for each variable.
+
+    `step` is what `trace_step` gave. With `held`, only these of the optimizers need values.
+    """
+    model = unwrap(model)
+    if (step := step or trace_step(model, example)) is None:
+        _create_variables(model, example)
+    variables = _variables(model, held)
+    if step is not None:
+        # With none held, the user has asked for optimizers that start afresh.
+        _warn_of_unsaved_state(variables if held else _variables(model), step)
+    if problems := list(_mismatches(variables, values)):
         raise CheckpointError(
-            f"The checkpoint is of another model, optimizer or metrics: {'; '.join(problems[:3])}"
-            + (f"; and {len(problems) - 3} more." if len(problems) > 3 else ".")
+            f"The checkpoint is of another model, optimizer or metrics: {summary(problems)}."
         )
 
 
+def optimizers_fit(model: keras.Model, values: dict[str, np.ndarray]) -> bool:
+    saved = {name: value for name, value in values.items() if name.startswith(OPTIMIZERS)}
+    return not any(_mismatches(compat.optimizer_variables(unwrap(model)), saved))
+
+
+def summary(problems: list[str]) -> str:
+    return "; ".join(problems[:3]) + (f"; and {len(problems) - 3} more" if problems[3:] else "")
+
+
 def write_variables(model: keras.Model, values: dict[str, np.ndarray]) -> None:
+    """Variables that have no value stay as they are."""
     for name, variable in _variables(model).items():
-        # .npy keeps bfloat16's bits but not its name.
-        variable.assign(values[name].view(variable.dtype.as_numpy_dtype))
+        if name in values:
+            # .npy keeps bfloat16's bits but not its name.
+            variable.assign(values[name].view(variable.dtype.as_numpy_dtype))
 
 
 def read_callbacks(callbacks: Iterable[Callback]) -> dict[str, dict[str, Any]]:
@@ -84,21 +127,20 @@ def _remembered(callback: Callback) -> list[str]:
     return [key for key in keys if hasattr(callback, key)]
 
 
-def _variables(model: keras.Model) -> dict[str, tf.Variable]:
+def _variables(
+    model: keras.Model, held: Sequence[Optimizer] | None = None
+) -> dict[str, tf.Variable]:
     model = unwrap(model)
     return (
         compat.state_variables(model)
-        | compat.optimizer_variables(model)
+        | models.variables_of_optimizers(models.optimizers(model) if held is None else held)
         | compat.metric_variables(model)
     )
 
 
 def _create_variables(model: keras.Model, example: Nest) -> None:
-    """Keras creates the variables of optimizers, metrics and some layers in the first step."""
-    if not model.run_eagerly:
-        step = tf.function(lambda batch: model.train_step(batch)).get_concrete_function(example)
-        _warn_of_unsaved_state(model, step.graph)
-    elif any(isinstance(leaf, tf.TypeSpec) for leaf in tf.nest.flatten(example)):
+    """Without a graph, only a real step creates the variables of optimizers and metrics."""
+    if any(isinstance(leaf, tf.TypeSpec) for leaf in tf.nest.flatten(example)):
         compat.build_optimizer(model)
     else:
         before = _variables(model)
@@ -108,8 +150,8 @@ def _create_variables(model: keras.Model, example: Nest) -> None:
             variable.assign(value)
 
 
-def _warn_of_unsaved_state(model: keras.Model, step: tf.Graph) -> None:
-    saved = {id(variable.handle) for variable in _variables(model).values()}
+def _warn_of_unsaved_state(variables: dict[str, tf.Variable], step: tf.Graph) -> None:
+    saved = {id(variable.handle) for variable in variables.values()}
     unsaved = [v.name for v in written_variables(step) if id(v.handle) not in saved]
     if unsaved := unsaved + unsaved_random_ops(step):
         warnings.warn(

@@ -1,5 +1,6 @@
 """Reaches into a running `fit`, whose data and callback list Keras does not show to callbacks."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from tensorflow.python.framework.auto_control_deps import LEGACY_RANDOM_OPS
 
 from multi_gpu.compat.models import KERAS_3, all_layers, keras
 from multi_gpu.compat.signatures import SkippedShapes
+from multi_gpu.compat.step_functions import is_assigned
 from multi_gpu.compat.types import (
     Nest,
 )
@@ -46,9 +48,10 @@ class RunningFit:
         self.callbacks: keras.callbacks.CallbackList = arguments["callbacks"]
         self.first_epoch: int = arguments["initial_epoch"]
         self.epochs: int = arguments["epochs"]
-        self.steps_per_epoch: int | None = self.callbacks.params.get("steps")
+        self.steps_per_epoch: int | None = getattr(self.callbacks, "params", {}).get("steps")
         self._model = arguments["self"]
         self._source = source
+        self._arguments = dict(arguments)
         # These are used only on resume, by when it would be too late to learn that they are gone.
         for name in (self._steps_method, "catch_stop_iteration"):
             getattr(source, name)
@@ -79,11 +82,30 @@ class RunningFit:
     def warm_up(self) -> None:
         """Builds the graphs that the skipped steps would have. It may change any variable."""
 
-    def _replay_epoch(self) -> None:
-        with warnings.catch_warnings(), self._source.catch_stop_iteration():
+    def _replay_epoch(self, epoch: int) -> None:
+        """Validation data too: it may shuffle itself, or share a generator with training data."""
+        self._read_all(self._source, self._discard)
+        given = self._arguments
+        if "val_x" in given and self._model._should_eval(epoch, given["validation_freq"]):
+            self._replay_validation(
+                {
+                    "x": given["val_x"],
+                    "y": given["val_y"],
+                    "sample_weight": given["val_sample_weight"],
+                    "batch_size": given["validation_batch_size"] or given["batch_size"],
+                    "steps_per_epoch": given["validation_steps"],
+                }
+            )
+
+    def _read_all(self, source: Any, discard: Callable[[Any], None]) -> None:
+        with warnings.catch_warnings(), source.catch_stop_iteration():
             warnings.filterwarnings("ignore", "Your input ran out of data")
-            for step in getattr(self._source, self._steps_method)():
-                self._discard(step)
+            for step in getattr(source, self._steps_method)():
+                discard(step)
+
+    def _replay_validation(self, options: dict[str, Any]) -> None:
+        """Reads what one validation would, from the source that `fit` keeps for all of them."""
+        raise NotImplementedError
 
     def _discard(self, step: Any) -> None:
         """Takes from the data what the training function would at `step`."""
@@ -100,14 +122,31 @@ class _Keras3Fit(RunningFit):
         self._skipped = SkippedShapes()
 
     def skip_epochs(self, epoch: int, replay: bool) -> None:
-        for _ in range(self.first_epoch, epoch) if replay else ():
-            self._replay_epoch()
+        for done in range(self.first_epoch, epoch) if replay else ():
+            self._replay_epoch(done)
         self._model._initial_epoch = _ReadOnce(epoch, self._model)
 
     def _discard(self, step: Any) -> None:
         for _ in range(self.steps_per_execution):
             self.example = next(step[-1])
             self._skipped.note(self.example)
+
+    def _replay_validation(self, options: dict[str, Any]) -> None:
+        model = self._model
+        if getattr(model, "_eval_epoch_iterator", None) is None:
+            model._eval_epoch_iterator = type(self._source)(
+                distribute_strategy=model.distribute_strategy,
+                steps_per_execution=self.steps_per_execution,
+                **options,
+            )
+
+        def discard(step: Any) -> None:
+            for _ in range(self.steps_per_execution):
+                next(step[-1])
+
+        if hasattr(model._eval_epoch_iterator, "reset"):
+            model._eval_epoch_iterator.reset()
+        self._read_all(model._eval_epoch_iterator, discard)
 
     def warm_up(self) -> None:
         self._skipped.train_on_each(self._model)
@@ -139,10 +178,10 @@ class _Keras2Fit(RunningFit):
 
     def skip_epochs(self, epoch: int, replay: bool) -> None:
         epochs = self._source.enumerate_epochs()
-        for _ in range(self.first_epoch, epoch) if replay else ():
+        for done in range(self.first_epoch, epoch) if replay else ():
             _, self._iterator = next(epochs, (None, None))
             if self._iterator is not None:
-                self._replay_epoch()
+                self._replay_epoch(done)
 
         def remaining_epochs() -> Iterator[tuple[int, Any]]:
             if not replay:  # only now, since `fit` sets it after `on_train_begin`
@@ -156,6 +195,23 @@ class _Keras2Fit(RunningFit):
         for _ in range(self._source.step_increment + 1):
             self.example = next(self._iterator)
 
+    def _replay_validation(self, options: dict[str, Any]) -> None:
+        model = self._model
+        if getattr(model, "_eval_data_handler", None) is None:
+            for name in ("max_queue_size", "workers", "use_multiprocessing"):
+                options[name] = self._arguments[name]
+            model._eval_data_handler = type(self._source)(
+                model=model, steps_per_execution=model._steps_per_execution, **options
+            )
+        source = model._eval_data_handler
+
+        def discard(iterator: Any, _: int) -> None:
+            for _ in range(source.step_increment + 1):
+                next(iterator)
+
+        for _, iterator in source.enumerate_epochs():
+            self._read_all(source, functools.partial(discard, iterator))
+
 
 def keep_random_state_in_variables(model: keras.Model) -> None:
     """Gives Keras 2's random layers generators whose state can be saved, as Keras 3's have.
@@ -167,8 +223,9 @@ def keep_random_state_in_variables(model: keras.Model) -> None:
     for source in hidden:
         source._rng_type, source._built = "stateful", False
         source._maybe_init()
-    if hidden:
-        model.make_train_function(force=True)
+    function = getattr(model.train_function, "replaces", model.train_function)
+    if hidden and not is_assigned(model, "train", function):
+        model.train_function = model.make_train_function(force=True) or model.train_function
 
 
 def written_variables(graph: tf.Graph) -> list[tf.Variable]:

@@ -1,6 +1,8 @@
 """Where Keras 2 and Keras 3 keep a model's state."""
 
+import sys
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
@@ -21,6 +23,8 @@ else:
     import keras
 
 KERAS_3: bool = hasattr(keras, "ops")
+FRAMEWORKS = {"keras", "tf_keras", "tensorflow", "numpy", "multi_gpu", *sys.stdlib_module_names}
+"""The packages whose code and objects are not the user's."""
 
 
 def backing_variable(variable: Weight) -> tf.Variable:
@@ -78,40 +82,70 @@ def _seed_variables(model: keras.Model) -> list[Any]:
     return [generator.state for generator in generators if generator is not None]
 
 
+def _is_optimizer(value: Any) -> bool:
+    return hasattr(type(value), "apply_gradients") and not isinstance(value, keras.layers.Layer)
+
+
 def held_optimizers(layer: Layer) -> Iterator[tuple[str, Any]]:
-    """The optimizers in a layer's attributes, alone or in a list or dict, each with a name."""
-    for attribute, value in vars(layer).items():
-        if attribute.startswith("_self_"):
-            continue
-        name = attribute.strip("_")
-        members = {name: value}
-        if isinstance(value, dict | list | tuple):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            members = {f"{name}[{key}]": member for key, member in items}
-        yield from (item for item in members.items() if hasattr(type(item[1]), "apply_gradients"))
+    """The optimizers in a layer's attributes, however deep in lists, dicts or helper objects."""
+    seen = {id(layer)}
+
+    def within(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if _is_optimizer(value):
+            yield name, value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            for key, member in _members(value):
+                yield from within(f"{name}[{key}]", member)
+
+    for attribute, value in list(vars(layer).items()):
+        if not attribute.startswith("_self_"):
+            yield from within(attribute.strip("_"), value)
+
+
+def _members(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict | list | tuple):
+        return value.items() if isinstance(value, dict) else enumerate(value)
+    package = type(value).__module__.partition(".")[0]
+    is_helper = isinstance(value, tf.Module | SimpleNamespace) or package not in FRAMEWORKS
+    if not is_helper or isinstance(value, keras.layers.Layer | type):
+        return ()
+    return [pair for pair in getattr(value, "__dict__", {}).items() if pair[0][:6] != "_self_"]
+
+
+def direct_optimizers(model: keras.Model) -> list[Optimizer]:
+    """The compiled optimizer and those that are attributes of the model itself."""
+    held = [getattr(model, "optimizer", None), *vars(model).values()]
+    return list({id(each): each for each in held if _is_optimizer(each)}.values())
 
 
 def optimizers(model: keras.Model) -> list[Optimizer]:
-    """The compiled optimizer and any others that the model holds, such as a GAN's."""
-    held = [getattr(model, "optimizer", None), *(each for _, each in held_optimizers(model))]
-    return list({id(each): each for each in held if each is not None}.values())
+    """The direct optimizers, and after them all others that the model or its layers hold."""
+    held = [each for layer in all_layers(model) for _, each in held_optimizers(layer)]
+    return list({id(each): each for each in (*direct_optimizers(model), *held)}.values())
 
 
-def optimizer_variables(model: keras.Model) -> dict[str, tf.Variable]:
-    """The state of every optimizer of the model, as far as it has been built."""
+def learning_rate_variable(optimizer: Optimizer) -> tf.Variable | None:
+    rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+    return backing_variable(rate) if hasattr(rate, "assign") else None
+
+
+def variables_of_optimizers(chosen: Iterable[Optimizer]) -> dict[str, tf.Variable]:
     variables: list[Weight] = []
-    for optimizer in optimizers(model):
+    for optimizer in chosen:
         inner: Optimizer = getattr(optimizer, "inner_optimizer", optimizer)
         for owner in (optimizer, inner):
             variables += owner.variables() if callable(owner.variables) else owner.variables
         # Keras 2 lists neither the learning rate nor the loss scale.
         scale = getattr(optimizer, "_loss_scale", None)
-        unlisted = [
-            getattr(inner, "_learning_rate", None),
-            *getattr(scale, "_weights", {}).values(),
-        ]
+        unlisted = [learning_rate_variable(optimizer), *getattr(scale, "_weights", {}).values()]
         variables += [item for item in unlisted if isinstance(item, tf.Variable)]
     return _numbered("optimizer", variables)
+
+
+def optimizer_variables(model: keras.Model) -> dict[str, tf.Variable]:
+    """The state of every optimizer of the model, as far as it has been built."""
+    return variables_of_optimizers(optimizers(model))
 
 
 def metric_variables(model: keras.Model) -> dict[str, tf.Variable]:

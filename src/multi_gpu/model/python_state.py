@@ -11,7 +11,6 @@ import functools
 import operator
 import pickle
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -22,9 +21,9 @@ import tensorflow as tf
 
 from multi_gpu.compat import keras
 from multi_gpu.compat.introspection import is_tracking_container, refill, unproxied
+from multi_gpu.compat.models import FRAMEWORKS
 
 PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, np.generic)
-_FRAMEWORKS = {"keras", "tf_keras", "tensorflow", "numpy", "multi_gpu", *sys.stdlib_module_names}
 _RECORDS = (
     keras.layers.Layer,
     keras.regularizers.Regularizer,
@@ -178,7 +177,7 @@ def global_draws() -> bytes:
 
 
 def _is_users(module: str | None) -> bool:
-    return str(module).partition(".")[0] not in _FRAMEWORKS
+    return str(module).partition(".")[0] not in FRAMEWORKS
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import os
 import subprocess
@@ -16,6 +17,7 @@ from multi_gpu.callbacks.folder import CheckpointFolder
 from multi_gpu.compat import keras
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1.npz"
+VERSION_2 = VERSION_1.with_name("checkpoint-v2.npz")
 
 
 def sample(step=7):
@@ -25,16 +27,22 @@ def sample(step=7):
         3,
         {"weights/0": np.float32([[0.5, -1]]), "optimizer/0": np.array(7, np.int64)},
         {"EarlyStopping/0": {"best": np.float32(0.25), "best_weights": [np.float32([1, 2])]}},
+        {"the loss": "mean_squared_error", "optimizer 0 learning_rate": "0.1"},
+        {"optimizer 0 learning_rate": "0.05"},
     )
 
 
-@pytest.mark.parametrize("read", [VERSION_1.read_bytes, lambda: encode(sample())])
+@pytest.mark.parametrize(
+    "read", [VERSION_1.read_bytes, VERSION_2.read_bytes, lambda: encode(sample())]
+)
 def test_stored_and_fresh_checkpoints_open(read):
     found = decode(read())
     assert (found.position, found.settings, found.seed) == ((1, 2, 7), sample().settings, 3)
     np.testing.assert_equal(found.variables, sample().variables)
     np.testing.assert_equal(found.callbacks, sample().callbacks)
     assert found.variables["weights/0"].dtype == np.float32
+    described = ({}, {}) if read == VERSION_1.read_bytes else dataclasses.astuple(sample())[-2:]
+    assert (found.description, found.optimizers_now) == described
 
 
 def test_numpy_opens_a_checkpoint():
@@ -56,9 +64,9 @@ def test_any_flipped_bit_or_cut_is_noticed(data):
 
 def test_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as later_release:
-        later_release.setattr(checkpoint, "FORMAT_VERSION", 2)
+        later_release.setattr(checkpoint, "FORMAT_VERSION", 3)
         content = encode(sample())
-    with pytest.raises(CheckpointError, match="format version 2"):
+    with pytest.raises(CheckpointError, match="format version 3"):
         decode(content)
 
 

@@ -2,14 +2,16 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from multi_gpu import to_multi_gpu, weights_sha256
-from multi_gpu.callbacks import CheckpointError, ExactResume, ResumeWarning
-from multi_gpu.compat import keras
+from multi_gpu.callbacks import CheckpointError, ExactResume, ResumeWarning, checkpoint, description
+from multi_gpu.compat import keras, models
 from multi_gpu.devices import is_simulated
 
 from . import runs
@@ -28,7 +30,7 @@ def assert_resumes_exactly(folder, train, crash_before, every_steps=1):
 
     assert weights_sha256(resumed) == weights_sha256(unbroken)
     assert 0 < len(rest["loss"]) < len(history["loss"])
-    assert rest == {name: values[-len(rest["loss"]) :] for name, values in history.items()}
+    assert rest == {name: values[-len(rest[name]) :] for name, values in history.items()}
 
 
 @pytest.mark.parametrize(
@@ -134,17 +136,33 @@ def test_half_precision(tmp_path, policy):
         keras.mixed_precision.set_global_policy("float32")
 
 
+class Holder(keras.layers.Layer):
+    def __init__(self, optimizer):
+        super().__init__()
+        self.held = optimizer
+
+
+# How a model keeps an optimizer, and how it gets at it again.
+KEEPING = {
+    "attribute": (lambda optimizer: optimizer, lambda kept: kept),
+    "list in a dict": (lambda optimizer: {"all": [optimizer]}, lambda kept: kept["all"][0]),
+    "sublayer": (Holder, lambda kept: kept.held),
+    "helper": (lambda optimizer: SimpleNamespace(held=optimizer), lambda kept: kept.held),
+}
+
+
 class TwoOptimizers(keras.Model):
     """Builds its layers and both optimizers only in the first step, as a GAN does."""
 
-    def __init__(self):
+    def __init__(self, keeping):
         super().__init__()
+        keep, self.fetch = KEEPING[keeping]
         self.parts = [keras.layers.Dense(3), keras.layers.Dense(3)]
-        self.first, self.second = keras.optimizers.Adam(0.1), keras.optimizers.RMSprop(0.1)
+        self.first, self.second = keep(keras.optimizers.Adam(0.1)), keras.optimizers.RMSprop(0.1)
         self.tracker = keras.metrics.Mean(name="loss")
 
     def train_step(self, data):
-        for part, optimizer in zip(self.parts, (self.first, self.second), strict=True):
+        for part, optimizer in zip(self.parts, (self.fetch(self.first), self.second), strict=True):
             with tf.GradientTape() as tape:
                 loss = tf.reduce_mean(
                     tf.square(self.parts[0](data[0]) * self.parts[1](data[0]) - 1)
@@ -155,14 +173,78 @@ class TwoOptimizers(keras.Model):
         return {"loss": self.tracker.result()}
 
 
-def test_a_custom_step_with_two_optimizers(tmp_path):
+def two_optimizers(keeping):
+    keras.utils.set_random_seed(7)
+    model = TwoOptimizers(keeping)
+    model.compile()
+    return model
+
+
+@pytest.mark.parametrize(
+    "keeping", [name if "list" in name else pytest.param(name, marks=slow) for name in KEEPING]
+)
+def test_a_custom_step_with_two_optimizers(tmp_path, keeping):
     def train(callbacks, _resumed):
-        keras.utils.set_random_seed(7)
-        model = TwoOptimizers()
-        model.compile()
+        model = two_optimizers(keeping)
         return model, fit(model, callbacks)
 
     assert_resumes_exactly(tmp_path, train, STEPS)
+
+
+@pytest.mark.parametrize("keeping", [pytest.param("attribute", marks=slow), "list in a dict"])
+def test_version_1_resumes_and_names_the_optimizers_that_it_lacks(tmp_path, monkeypatch, keeping):
+    with monkeypatch.context() as released:
+        released.setattr(checkpoint, "FORMAT_VERSION", 1)
+        released.setattr(models, "optimizers", models.direct_optimizers)
+        released.setattr(description, "describe", lambda *_: {})
+        fit(first := two_optimizers(keeping), [ExactResume(tmp_path)], epochs=1)
+    lacking = pytest.warns(ResumeWarning, match="(?i)no checkpoint holds.*(adam|iteration)")
+    with nullcontext() if keeping == "attribute" else lacking:
+        fit(resumed := two_optimizers(keeping), [ExactResume(tmp_path)], epochs=1)
+    assert weights_sha256(resumed) == weights_sha256(first)
+    np.testing.assert_equal(*([v.numpy() for v in m.second.variables] for m in (first, resumed)))
+    assert resumed.fetch(resumed.first).iterations.numpy() == STEPS * (keeping == "attribute")
+
+
+class Shuffling(keras.utils.Sequence):
+    def __init__(self):
+        super().__init__()
+        (self.x, self.y), self.order = runs.arrays(), np.arange(runs.ROWS)
+
+    def __len__(self):
+        return STEPS
+
+    def __getitem__(self, index):
+        rows = self.order[index * 7 : index * 7 + 7]
+        return self.x[rows], self.y[rows]
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.order)
+
+
+def shuffled_rows():
+    return tf.data.Dataset.from_tensor_slices(runs.arrays()).shuffle(runs.ROWS).batch(4)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        lambda: {"x": Shuffling(), "validation_data": Shuffling(), "validation_freq": 2},
+        pytest.param(
+            lambda: {"validation_data": shuffled_rows(), "validation_steps": 2}, marks=slow
+        ),
+        pytest.param(
+            lambda: {"validation_data": shuffled_rows().filter(lambda *_: True)}, marks=slow
+        ),
+    ],
+    ids=["one generator for both", "some steps", "unknown length"],
+)
+def test_validation_data_is_replayed(tmp_path, data):
+    def train(callbacks, _resumed):
+        model = classifier()
+        return model, fit(model, callbacks, "dataset", epochs=5, shuffle=False, **data())
+
+    assert_resumes_exactly(tmp_path, train, 3 * STEPS + 1)
 
 
 @slow
@@ -226,7 +308,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished_run):
 @pytest.mark.parametrize(
     ("units", "data", "options", "message"),
     [
-        (5, "first", {}, r"another model.*float32\[3, 6\].*float32\[3, 5\]"),
+        (5, "first", {}, "another model.*units was 6 and is 5"),
         (6, "second", {}, "data was first and is second"),
         (6, "first", {"batch_size": 4}, "steps_per_epoch was 5 and is 9"),
         (6, "first", {"initial_epoch": 5, "epochs": 6}, "initial_epoch is 5"),

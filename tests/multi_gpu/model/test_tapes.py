@@ -16,7 +16,11 @@ from ..conformance.harness import (
 from ..conformance.models.parts import Apply, layers
 from ..conformance.registry import Draw
 
-either_way = pytest.mark.parametrize("trace", [lambda f: f, tf.function], ids=["eager", "traced"])
+either_way = pytest.mark.parametrize(
+    "trace",
+    [lambda f: f, pytest.param(tf.function, marks=pytest.mark.slow)],
+    ids=["eager", "traced"],
+)
 
 
 def batch():
