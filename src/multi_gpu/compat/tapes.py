@@ -1,10 +1,11 @@
 """What gradient tapes watch, and ops of our own on them."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.eager import forwardprop_util, imperative_grad, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import default_gradient, gradients_util, resource_variable_ops
 
@@ -27,6 +28,20 @@ def is_watched(tensor: tf.Tensor) -> bool:
 def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether a `tf.autodiff.ForwardAccumulator` follows any of these."""
     return bool(forwardprop_util.pack_tangents(list(tensors))[1])
+
+
+def key_of(tensor: tf.Tensor) -> int:
+    """What tapes know a tensor by. Unlike its id, no later tensor gets it."""
+    return int(ops.tensor_id(tensor))
+
+
+def current_sources() -> set[int]:
+    """Within a tape's backward pass, the keys of the tensors whose gradients were asked for."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not imperative_grad.imperative_grad.__code__:
+        frame = frame.f_back
+    sources = frame.f_locals["sources"] if frame else ()
+    return {key_of(source) for source in sources if isinstance(source, tf.Tensor)}
 
 
 def link(

@@ -173,6 +173,9 @@ class _Run:
             for result, tensor in zip(results, linked, strict=True):
                 [seen[id(result)]] = tapes.link([tensor], [tensor], _plain(self._note, id(result)))
             below = [*(seen[id(result)] for result in results), token]
+        if self._second:
+            used = (t for t in traced if id(t) not in self._inputs and _is_used(t))
+            self._second.inner_results = {tapes.key_of(seen[id(tensor)]) for tensor in used}
         return [seen[id(tensor)] for tensor in traced]
 
     def _note(self, key: int, upstream: Gradient) -> list[Gradient]:
@@ -219,6 +222,8 @@ class _SecondOrder:
 
     def __init__(self) -> None:
         self._reached: set[int] = set()
+        self.inner_results: set[int] = set()
+        """Results that the emitted functions use in pieces, which the caller's tensors are not."""
 
     def gate(self, key: int, source: tf.Tensor) -> tf.Tensor:
         def backward(gradient: Gradient) -> list[Gradient]:
@@ -230,12 +235,22 @@ class _SecondOrder:
 
     def mark(self, tensor: tf.Tensor, emitted: tf.Tensor, stage: _Stage) -> tf.Tensor:
         def backward(gradient: Gradient) -> list[Gradient]:
+            if self.inner_results & tapes.current_sources():
+                raise NotImplementedError(
+                    "A wrapped model has no second derivative with respect to an output that its "
+                    "later layers or its gradient use. Call multi_gpu.unwrap(model) under these "
+                    "tapes."
+                )
             self._reached |= sources_of([emitted], stage.captures)
             return [gradient]
 
         if not tapes.is_watched(tensor):
             return tensor
         return tapes.link_on_tapes([tensor], [tensor], backward)[0]
+
+
+def _is_used(tensor: tf.Tensor) -> bool:
+    return any(op.type not in ("Shape", "ZerosLike") for op in tensor.consumers())
 
 
 def _plain(method: Callable[..., list[Gradient]], key: int) -> Callable[..., list[Gradient]]:

@@ -143,6 +143,16 @@ def test_a_second_derivative_is_none_where_the_first_does_not_depend_on_a_weight
     assert_wrapping_changes_nothing(scenario)
 
 
+def test_a_second_derivative_at_an_inner_output_is_refused_by_name():
+    handle = to_multi_gpu(chain(), uneven_count())
+    with tf.GradientTape() as outer:
+        with tf.GradientTape() as inner:
+            first, _, score = handle(np.ones((4, 3), "float32"))
+        slope = inner.gradient(score, first)
+    with pytest.raises(NotImplementedError, match=r"second derivative.*unwrap"):
+        outer.gradient(slope, first)
+
+
 class Either(keras.Model):
     def __init__(self):
         super().__init__()
