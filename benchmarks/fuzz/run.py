@@ -7,11 +7,14 @@ Exits with 1 while a difference is left.
 """
 
 import argparse
+import contextlib
+import faulthandler
 import hashlib
 import itertools
 import json
 import os
 import sys
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -24,6 +27,7 @@ from tests.multi_gpu.fuzz.shrinking import shrink
 
 # TensorFlow keeps a part of every graph, so the process starts afresh after so many programs.
 PROGRAMS_IN_A_PROCESS = 500
+MOST_SECONDS = 60
 
 
 def code_digest():
@@ -40,15 +44,49 @@ def records_in(log):
     return {r["seed"]: r for r in (json.loads(line) for line in lines if line.endswith('"}'))}
 
 
-def run_one(seed, shrinks):
+def restart(seed):
+    os.execv(sys.executable, [*sys.orig_argv, f"--retry-from={seed}"])
+
+
+@contextlib.contextmanager
+def watchdog(program, write):
+    """A step that hangs cannot be interrupted, so it is noted and the process starts afresh."""
+
+    def give_up():
+        seed = program.setting.seed
+        write(program, Verdict("crashes", f"no result after {MOST_SECONDS} s"), 0)
+        print(f"# Seed {seed} hangs\n{program.as_test(f'seed_{seed}')}", flush=True)
+        faulthandler.dump_traceback()
+        restart(seed + 1)
+
+    timer = threading.Timer(MOST_SECONDS, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def writer(log, code):
+    def write(program, verdict, seconds):
+        setting = program.setting
+        record = {"seed": setting.seed, "use": setting.use, "seconds": seconds}
+        log.write(json.dumps(record := record | vars(verdict) | {"code": code}) + "\n")
+        return record
+
+    return write
+
+
+def run_one(seed, shrinks, write):
     started = time.process_time()
     program = program_of(seed)
-    verdict = verdict_on(program)
-    seconds = round(time.process_time() - started, 3)
+    with watchdog(program, write):
+        verdict = verdict_on(program)
+    record = write(program, verdict, round(time.process_time() - started, 3))
     if verdict.is_fault:
         print(f"# Seed {seed} {verdict.kind}: {verdict.detail!r}", flush=True)
         print((shrink(program) if shrinks else program).as_test(f"seed_{seed}"), flush=True)
-    return {"seed": seed, "use": program.setting.use, "seconds": seconds} | vars(verdict)
+    return record
 
 
 def summarize(records):
@@ -80,9 +118,8 @@ def main():
             if record is None or (Verdict(record["kind"]).is_fault and seed >= options.retry_from):
                 if (fresh := fresh + 1) > PROGRAMS_IN_A_PROCESS:
                     print(f"{compared} programs compared", flush=True)
-                    os.execv(sys.executable, [*sys.orig_argv, f"--retry-from={seed}"])
-                record = run_one(seed, not options.no_shrinking) | {"code": code}
-                log.write(json.dumps(record) + "\n")
+                    restart(seed)
+                record = run_one(seed, not options.no_shrinking, writer(log, code))
             records.append(record)
             compared += record["kind"] != "invalid"
     return summarize(records)
