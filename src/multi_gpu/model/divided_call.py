@@ -7,6 +7,7 @@ emitted when a tape asks for it, one level of results at a time, for the gradien
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -158,6 +159,15 @@ class _Run:
                 self._bindings[key] = self._second.gate(key, self._inputs[key])
         with contextlib.nullcontext() if twice else graphs.unrecorded():
             call.first.fragment.run(self._bindings)
+        if self._second and call.gradient and call.gradient.choices:
+            reached = functools.partial(call.gradient.reached, call.gradient.upstream)
+            self._second.bypassed = reached(None) - reached(self._taken())
+
+    def _taken(self) -> tuple[int, ...] | None:
+        # In a graph, plain TensorFlow gives zeros for the side of a branch that was not taken.
+        if not (self._is_eager and self._call.gradient):
+            return None
+        return tuple(int(self._forward(choice).numpy()) for choice in self._call.gradient.choices)
 
     def _forward(self, tensor: tf.Tensor) -> tf.Tensor:
         return self._bindings[id(self._call.first.outputs[id(tensor)])]
@@ -192,10 +202,7 @@ class _Run:
             if given is not None and self._real.pop(id(result), None) is given:
                 progress.given.add(id(result))
                 progress.bindings[id(gradient.upstream[id(result)])] = given
-        # In a graph, plain TensorFlow gives zeros for the side of a branch that was not taken.
-        is_known = self._is_eager
-        taken = tuple(int(self._forward(c).numpy()) for c in gradient.choices) if is_known else None
-        reached = gradient.reached(progress.given, taken)
+        reached = gradient.reached(progress.given, self._taken())
         below = list(map(id, gradient.levels[level - 1] if level else gradient.sources))
         wanted = [key for key in below if key in reached and key in gradient.gradients]
         stage = progress.stage = call.stage_after(progress.stage, level, progress.given, wanted)
@@ -224,10 +231,11 @@ class _SecondOrder:
         self._reached: set[int] = set()
         self.inner_results: set[int] = set()
         """Results that the emitted functions use in pieces, which the caller's tensors are not."""
+        self.bypassed: set[int] = set()  # sources that only a branch which was not taken uses
 
     def gate(self, key: int, source: tf.Tensor) -> tf.Tensor:
         def backward(gradient: Gradient) -> list[Gradient]:
-            is_reached = key in self._reached
+            is_reached = key in self._reached and key not in self.bypassed
             self._reached.discard(key)
             return [gradient if is_reached else None]
 

@@ -46,6 +46,10 @@ def fold_node(node: Node) -> list[Value] | None:
         source, result = node.inputs[0], node.outputs[0]
         if result.is_static and source.is_static and source.dims == result.dims:
             return [source]
+    # Grappler breaks a loop that holds such a transpose, and other devices then wait for ever.
+    order = node.inputs[1].constant if node.type == "Transpose" else None
+    if order is not None and np.array_equal(order, range(order.size)):
+        return node.inputs[:1]
     return None
 
 

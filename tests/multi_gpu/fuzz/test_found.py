@@ -1,0 +1,36 @@
+"""Programs on which the fuzzer found a difference, shrunk."""
+
+import pytest
+import tensorflow as tf
+
+from multi_gpu.partition.read.program import read_program
+
+from .comparing import assert_same
+from .programs import Setting
+from .words import f64, weight
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_weight_has_a_second_derivative_only_if_its_branch_is_taken(sign):
+    def build(m):
+        m.p1 = weight(m, (3, 3))
+
+    def call(m, x, ids):
+        is_taken = sign * tf.reduce_sum(x) > 0
+        return [tf.cond(is_taken, lambda: tf.sin(x @ m.p1), lambda: tf.tanh(x))]
+
+    assert_same(build, call, Setting(shape=(4, 3), use="nested_tapes"))
+
+
+def test_a_transpose_that_changes_nothing_does_not_hang_a_loop():
+    def call(m, x, ids):
+        def turn(i, state):
+            return i + 1, tf.sin(tf.transpose(state, [0, 1, 2]) + state)
+
+        return [tf.while_loop(lambda i, _: i < 2, turn, (0, x))[1]]
+
+    # Read first, so that a relapse fails here and does not hang below.
+    traced = tf.function(lambda x: call(None, x, None), autograph=False)
+    nodes = read_program(traced.get_concrete_function(tf.zeros((5, 2, 10), f64)).graph).nodes
+    assert "Transpose" not in {inner.type for node in nodes for inner in node.walk()}
+    assert_same(lambda m: None, call, Setting(shape=(5, 2, 10), grappler=True))
