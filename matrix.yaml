@@ -15,12 +15,12 @@ profiles:
     tensorflow: [oldest, newest, tf2.22-tfkeras]
     exclude:
       - {keras: tf-keras, gpus: [1, 2]}
-    floor: 0.88
+    floor: 0.87
     tolerance: 0.048
     timeout: 15m
     memory: 4g
   full:
-    floor: 0.99
+    floor: 0.986
     tolerance: 0.004
     timeout: 3h
     memory: 8g

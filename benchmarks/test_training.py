@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from multi_gpu_bench.cell.spec import SPEC_VARIABLE, read_spec
+from multi_gpu_bench.cell.spec import SPEC_VARIABLE, CellError, read_spec
 
 if SPEC_VARIABLE not in os.environ:
     pytest.skip("runs inside a cell: use `gpu-matrix run`", allow_module_level=True)
@@ -12,19 +12,33 @@ if SPEC_VARIABLE not in os.environ:
 from multi_gpu_bench.cell.training import Training
 
 
+class TrainingClock:
+    """Runs only while the cell trains. One `fit` covers all epochs, as callbacks need it to."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+    def advance(self, epoch_seconds):
+        self.now += next(epoch_seconds)
+
+
+CLOCK = TrainingClock()
+
+
+@pytest.mark.benchmark(timer=CLOCK)
 @pytest.mark.parametrize("spec", [read_spec()], ids=lambda spec: spec.id)
 def test_epoch(benchmark, spec):
     training = Training(spec)
-    benchmark.group = "epoch (simulated devices)" if spec.simulated else "epoch"
+    training.train(spec.epochs)
 
     # The first epoch includes tracing, so it is a round only when there is no other.
-    benchmark.pedantic(
-        training.train_epoch,
-        setup=training.prepare_epoch,
-        warmup_rounds=min(1, spec.epochs - 1),
-        rounds=max(1, spec.epochs - 1),
-    )
+    timed = training.epoch_seconds[1:] or training.epoch_seconds
+    benchmark.group = "epoch (simulated devices)" if spec.simulated else "epoch"
+    benchmark.pedantic(CLOCK.advance, (iter(timed),), rounds=len(timed))
 
     benchmark.extra_info.update(training.finish())
-    metric = spec.workload.metric
-    assert benchmark.extra_info["accuracy"] is not None, f"the test {metric} is not a finite number"
+    if problem := benchmark.extra_info["problem"]:
+        raise CellError(problem)

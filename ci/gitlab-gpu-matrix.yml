@@ -110,30 +110,6 @@ variables:
   tags: ["gpu"]
   timeout: 405 minutes
 
-"tf2.22-gpu1":
-  extends: .cell
-  variables: {CELL: "tf2.22-gpu1"}
-  tags: ["gpu"]
-  timeout: 405 minutes
-
-"tf2.22-gpu2":
-  extends: .cell
-  variables: {CELL: "tf2.22-gpu2"}
-  tags: ["gpu"]
-  timeout: 405 minutes
-
-"tf2.22-gpu4":
-  extends: .cell
-  variables: {CELL: "tf2.22-gpu4"}
-  tags: ["gpu"]
-  timeout: 405 minutes
-
-"tf2.22-gpu2-w2":
-  extends: .cell
-  variables: {CELL: "tf2.22-gpu2-w2"}
-  tags: ["gpu"]
-  timeout: 405 minutes
-
 "tf2.22-tfkeras-gpu1":
   extends: .cell
   variables: {CELL: "tf2.22-tfkeras-gpu1"}
@@ -164,9 +140,35 @@ variables:
   tags: ["gpu"]
   timeout: 405 minutes
 
+"tf2.22-gpu1":
+  extends: .cell
+  variables: {CELL: "tf2.22-gpu1"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.22-gpu2":
+  extends: .cell
+  variables: {CELL: "tf2.22-gpu2"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.22-gpu4":
+  extends: .cell
+  variables: {CELL: "tf2.22-gpu4"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.22-gpu2-w2":
+  extends: .cell
+  variables: {CELL: "tf2.22-gpu2-w2"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
 verdict:
   extends: .gpu-matrix
   stage: verdict
+  # It replays each version against the next, which no one cell's job can.
+  timeout: 180 minutes
   rules:
     - if: *trusted
       when: always

@@ -40,15 +40,15 @@ jobs:
           - {cell: "tf2.20-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.20-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.20-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
-          - {cell: "tf2.22-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
-          - {cell: "tf2.22-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
-          - {cell: "tf2.22-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
-          - {cell: "tf2.22-gpu2-w2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.22-tfkeras-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.22-tfkeras-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.22-tfkeras-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.22-keras3.13.2-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.22-keras3.13.2-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.22-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.22-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.22-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.22-gpu2-w2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
     steps:
       - uses: actions/checkout@v6
         with:
@@ -84,7 +84,8 @@ jobs:
     needs: [cell]
     if: ${{ !cancelled() && needs.cell.result != 'skipped' }}
     runs-on: ubuntu-latest
-    timeout-minutes: 15
+    # It replays each version against the next, which no one cell's job can.
+    timeout-minutes: 180
     steps:
       - uses: actions/checkout@v6
         with:

@@ -3,9 +3,11 @@ import shutil
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from gpu_matrix import cli, report
@@ -14,8 +16,7 @@ from gpu_matrix.backends.containers import OWNER_LABEL, owner_id
 from gpu_matrix.backends.docker_engine import Engine
 from gpu_matrix.backends.venvs import VenvBackend
 from gpu_matrix.errors import HostError
-from gpu_matrix.explain import mismatches as findings
-from gpu_matrix.formats.records import Finding, load_summary
+from gpu_matrix.formats.records import load_summary
 from gpu_matrix.running.lab import Lab
 
 STUB = Path(__file__).parent / "running" / "stub_cell.py"
@@ -47,7 +48,7 @@ def stub_image(engine, base_image, tmp_path_factory):
     (context / "python").chmod(0o755)
     steps = f"FROM {base_image}\nCOPY python /usr/local/bin/stub/\n"
     (context / "Dockerfile").write_text(steps + "ENV PATH=/usr/local/bin/stub:$PATH\n")
-    engine.build(context, "gpu-matrix-test-stub", {}, context.parent / "running" / "stub.log")
+    engine.build(context, "gpu-matrix-test-stub", {}, context.parent / "stub.log")
     return "gpu-matrix-test-stub"
 
 
@@ -104,6 +105,15 @@ class StubProject:
     def containers(self):
         return self.engine.containers(f"{OWNER_LABEL}={owner_id(self.out)}")
 
+    def running(self):
+        if self.backend == "docker":
+            return [each for each in self.containers() if self.engine.poll(each) is None]
+        alive = []
+        for pid in self.leftovers():
+            with suppress(psutil.NoSuchProcess):
+                alive += [pid] * (psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+        return alive
+
     def leftovers(self):
         if self.backend == "docker":
             label = f"{OWNER_LABEL}={owner_id(self.out)}"
@@ -137,12 +147,8 @@ def project(request, tmp_path, monkeypatch):
         made = make_job(*arguments)
         return replace(made, variables={**made.variables, "STUB_PLAN": json.dumps(stub.plan)})
 
-    def explain(lab, a, b):
-        return Finding(cell_a=a.id, cell_b=b.id, kind="stub", headline="stub")
-
     monkeypatch.setattr(VenvBackend, "prepare", prepare)
     monkeypatch.setattr(Lab, "job", job)
-    monkeypatch.setattr(findings, "_explain", explain)
     monkeypatch.setattr(report, "write_reports", lambda summary, out: [])
     monkeypatch.setattr(base, "_POLL_SECONDS", 0.02)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -3,13 +3,16 @@
 import shutil
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from gpu_matrix.backends.gpus import Gpu
+from gpu_matrix.errors import DiskFullError, EngineLostError, HostError
 from gpu_matrix.formats.records import BackendName, Status
 from gpu_matrix.software.installers import NO_SPACE, read_tail
 from gpu_matrix.software.locks import Software
@@ -53,6 +56,8 @@ class Outcome(NamedTuple):
 
 # Gives None while its process runs.
 Poll = Callable[[], Exit | None]
+# Yields one job after another, and is sent the outcome of each.
+Lane = Generator[Job, Outcome, None]
 
 
 class Backend(Protocol):
@@ -76,24 +81,64 @@ def run_jobs(
     backend: Backend, jobs: Sequence[Job], tick: Callable[[], None] = lambda: None
 ) -> Outcome:
     """Run the workers of one step until all have finished, one has failed, or time is up."""
-    limit = jobs[0].timeout_seconds
-    with backend.start(jobs) as polls:
-        deadline = time.monotonic() + limit
-        while True:
-            exits = [poll() for poll in polls]
-            failed = [(index, end) for index, end in enumerate(exits) if end and end.code]
-            if failed:
-                # A killed worker is the cause; its peers' errors follow from it.
-                index, end = max(failed, key=lambda each: each[1].code > 128)
-                status, reason = _explain_exit(jobs[index], end)
-                prefix = f"worker {index}: " if len(jobs) > 1 else ""
-                return Outcome(status, prefix + reason, index)
-            if all(exits):
-                return Outcome(Status.PASSED)
-            if time.monotonic() > deadline:
-                return Outcome(Status.TIMEOUT, "it was stopped at its time limit")
+    with _watched(backend, jobs) as look:
+        while (outcome := look()) is None:
             tick()
             time.sleep(_POLL_SECONDS)
+        return outcome
+
+
+def run_lanes(backend: Backend, lanes: Iterable[Lane], width: int) -> None:
+    """Run the jobs of each lane in their order, and those of `width` lanes side by side."""
+    waiting = iter(lanes)
+    running: list[Iterator[None]] = []
+    with ExitStack() as cleanup:
+        while True:
+            for lane in islice(waiting, width - len(running)):
+                running.append(cleanup.enter_context(closing(_drive(backend, lane))))
+            if not running:
+                return
+            running = [each for each in running if next(each, "done") is None]
+            time.sleep(_POLL_SECONDS if running else 0)
+
+
+def _drive(backend: Backend, lane: Lane) -> Generator[None, None, None]:
+    """Yields whenever the lane's job is still running."""
+    with closing(lane), suppress(StopIteration):
+        job = next(lane)
+        while True:
+            try:
+                with _watched(backend, [job]) as look:
+                    while (outcome := look()) is None:
+                        yield
+            except (EngineLostError, DiskFullError):
+                raise
+            except HostError as error:  # the engine would not start this container
+                outcome = Outcome(Status.CRASHED, str(error))
+            if outcome.status is Status.DISK_FULL:
+                raise DiskFullError(outcome.reason)
+            job = lane.send(outcome)
+
+
+@contextmanager
+def _watched(backend: Backend, jobs: Sequence[Job]) -> Iterator[Callable[[], Outcome | None]]:
+    with backend.start(jobs) as polls:
+        yield partial(_outcome, jobs, polls, time.monotonic() + jobs[0].timeout_seconds)
+
+
+def _outcome(jobs: Sequence[Job], polls: Sequence[Poll], deadline: float) -> Outcome | None:
+    exits = [poll() for poll in polls]
+    if failed := [(index, end) for index, end in enumerate(exits) if end and end.code]:
+        # A killed worker is the cause; its peers' errors follow from it.
+        index, end = max(failed, key=lambda each: each[1].code > 128)
+        status, reason = _explain_exit(jobs[index], end)
+        prefix = f"worker {index}: " if len(jobs) > 1 else ""
+        return Outcome(status, prefix + reason, index)
+    if all(exits):
+        return Outcome(Status.PASSED)
+    if time.monotonic() > deadline:
+        return Outcome(Status.TIMEOUT, "it was stopped at its time limit")
+    return None
 
 
 def _explain_exit(job: Job, end: Exit) -> tuple[Status, str]:

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from filelock import FileLock
+
 from gpu_matrix import assets
 from gpu_matrix.backends import images
 from gpu_matrix.backends.base import Job, Mount, Poll
@@ -18,9 +20,13 @@ from gpu_matrix.formats.records import BackendName
 from gpu_matrix.software.locks import Software
 
 OWNER_LABEL = "gpu-matrix.owner"
+_GROUP_LABEL = "gpu-matrix.group"
 NOBODY = 65534
 _PORT = 2222
 _GRACE_SECONDS = 30
+# The run holds a lock on /alive, which the system frees even after `kill -9`. An engine in a
+# virtual machine may not share that lock, and then only the time limit is left.
+_TETHER = "flock -n /alive true || (flock /alive true; kill -KILL -1) &"
 
 
 def owner_id(out: Path) -> str:
@@ -37,6 +43,7 @@ class DockerBackend:
         self._scratch = scratch
         self._owner = owner_id(out)
         self._tags: dict[Software, str] = {}
+        self._alive = FileLock(scratch / "alive", mode=0o644, thread_local=False)
 
     def check_usable(self, gpus: Sequence[Gpu]) -> None:
         """An engine can answer and yet lack the Container Toolkit, or not see this host's files."""
@@ -78,11 +85,14 @@ class DockerBackend:
                 job.log.touch()
                 for path in (job.work_dir, job.log):
                     cleanup.enter_context(self._lent(path))
-            cleanup.callback(self._remove_containers)
-            network = f"gpu-matrix-{uuid.uuid4().hex[:12]}" if len(jobs) > 1 else None
+            cleanup.enter_context(self._alive)
+            group = f"gpu-matrix-{uuid.uuid4().hex[:12]}"
+            labels = {OWNER_LABEL: self._owner, _GROUP_LABEL: group}
+            cleanup.callback(self._engine.remove_all, f"{_GROUP_LABEL}={group}")
+            network = group if len(jobs) > 1 else None
             if network:
-                self._engine.create_network(network, {OWNER_LABEL: self._owner})
-            specs = [self._spec(job, network, index) for index, job in enumerate(jobs)]
+                self._engine.create_network(network, labels)
+            specs = [self._spec(job, network, at, labels) for at, job in enumerate(jobs)]
             yield [partial(self._engine.poll, self._engine.start(spec)) for spec in specs]
 
     def close(self) -> None:
@@ -92,11 +102,21 @@ class DockerBackend:
     def _remove_containers(self) -> None:
         self._engine.remove_all(f"{OWNER_LABEL}={self._owner}")
 
-    def _spec(self, job: Job, network: str | None, index: int) -> ContainerSpec:
+    def _spec(
+        self, job: Job, network: str | None, index: int, labels: dict[str, str]
+    ) -> ContainerSpec:
         # The container writes its own log and keeps its own time, so neither depends on this
         # process or on the engine staying up.
         limit = str(round(job.timeout_seconds) + _GRACE_SECONDS)
-        shell = ["sh", "-c", 'exec "$@" >>/log 2>&1', "sh", "timeout", "--signal=KILL", limit]
+        shell = [
+            "sh",
+            "-c",
+            f'{_TETHER} exec "$@" >>/log 2>&1',
+            "sh",
+            "timeout",
+            "--signal=KILL",
+            limit,
+        ]
         return ContainerSpec(
             image=self._tags[job.software],
             command=[*shell, "python", *job.arguments],
@@ -107,9 +127,10 @@ class DockerBackend:
             },
             user=f"{os.getuid()}:{os.getgid()}" if os.getuid() else f"{NOBODY}:{NOBODY}",
             work_dir="/output",
-            readable={self.locate(mount): mount.source for mount in job.mounts},
+            readable={self.locate(mount): mount.source for mount in job.mounts}
+            | {"/alive": Path(self._alive.lock_file)},
             writable={"/output": job.work_dir, "/log": job.log},
-            labels={OWNER_LABEL: self._owner},
+            labels=labels,
             gpu_ids=[gpu.uuid for gpu in job.gpus],
             memory_bytes=job.memory_bytes,
             network=network,

@@ -22,6 +22,8 @@ from gpu_matrix.software.locks import Software
 
 # A stray TF_CONFIG, PYTHONPATH or KERAS_BACKEND must not reach a cell, and no secret need.
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "TZ", "USER")
+# Only this process holds the job's input open, so even `kill -9` of it ends the job's whole group.
+_TETHER = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
 
 
 class VenvBackend:
@@ -66,10 +68,10 @@ class VenvBackend:
                 home = cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch))
                 with job.log.open("ab") as log:
                     process = subprocess.Popen(
-                        [folder / "bin" / "python", *job.arguments],
+                        ["/bin/sh", "-c", _TETHER, "sh", folder / "bin" / "python", *job.arguments],
                         cwd=job.work_dir,
                         env=_variables(job, folder, home),
-                        stdin=subprocess.DEVNULL,
+                        stdin=subprocess.PIPE,
                         stdout=log,
                         stderr=log,
                         process_group=0,
@@ -122,4 +124,4 @@ def _memory_in_use(pid: int) -> int:
 def _kill(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+    process.communicate()

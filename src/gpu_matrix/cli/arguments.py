@@ -39,7 +39,10 @@ def add_selection(parser: argparse.ArgumentParser, profile: str | None = DEFAULT
     )
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
+def add_run_options(
+    parser: argparse.ArgumentParser,
+    require_gpu: str = "fail where there is no GPU, and never simulate",
+) -> None:
     """The options of every command that runs something in a cell."""
     parser.add_argument(
         "--backend",
@@ -47,9 +50,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto (default) uses Docker where it can, else virtual environments",
     )
-    parser.add_argument(
-        "--require-gpu", action="store_true", help="fail where there is no GPU, and never simulate"
-    )
+    parser.add_argument("--require-gpu", action="store_true", help=require_gpu)
     parser.add_argument(
         "--data",
         type=Path,

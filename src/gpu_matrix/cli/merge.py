@@ -1,10 +1,12 @@
 """gpu-matrix merge"""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from gpu_matrix.cli import arguments
 from gpu_matrix.errors import ExitCode
+from gpu_matrix.matrix.cells import select
 
 
 def add_parser(subparsers: arguments.Subparsers) -> None:
@@ -18,23 +20,21 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         "parts", nargs="+", type=Path, metavar="PART", help="a run's folder, or a folder of them"
     )
     arguments.add_selection(parser)
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=arguments.DEFAULT_OUT,
-        metavar="DIR",
-        help="where the merged run goes (default: %(default)s)",
-    )
-    parser.add_argument("--require-gpu", action="store_true", help="refuse simulated parts")
+    arguments.add_run_options(parser, require_gpu="refuse simulated parts")
     parser.set_defaults(handler=merge)
 
 
 def merge(args: argparse.Namespace) -> int:
     from gpu_matrix import report
+    from gpu_matrix.matrix.file import find_matrix
     from gpu_matrix.report.terminal import print_summary
     from gpu_matrix.tasks.merge import merge as merge_parts
 
-    summary = merge_parts(args.parts, arguments.selection(args), args.out, args.require_gpu)
+    matrix = find_matrix(args.matrix)
+    selection = select(matrix, args.profile, args.only)
+    # The parts have shown the GPUs. A replay between versions can do without one.
+    options = replace(arguments.launch_options(args), require_gpu=False)
+    summary = merge_parts(args.parts, selection, args.out, args.require_gpu, (options, matrix))
     print_summary(summary)
     print(f"Report: {args.out / report.HTML_FILE}")
     return ExitCode.OK if summary.verdict == "pass" else ExitCode.FAILED

@@ -1,4 +1,4 @@
-"""`gpu-matrix explain`: where two cells part ways.
+"""Where two cells part ways: the replays of a run, and `gpu-matrix explain`.
 
 The cells do the replay and the measuring, in `multi_gpu_bench.replay`. This side starts them,
 draws the conclusions and words them.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from scipy.stats import binom
+from scipy.stats import binom, ttest_ind_from_stats
 
 from gpu_matrix.formats.explanation import (
     Cause,
@@ -13,6 +13,7 @@ from gpu_matrix.formats.explanation import (
     Gap,
     Kind,
     LoneVariable,
+    Moment,
     Place,
     SiteReport,
 )
@@ -21,6 +22,8 @@ from gpu_matrix.formats.explanation import (
 FALSE_ALARM = 1e-4
 
 _VARIABLE_STAGES = {"update", "state"}
+_FORWARD_STAGES = {"layer output", "loss", "metric"}
+_LEAST_CHANGE = 1e-3  # of an initializer's statistic
 _MOST_NAMES = 3
 
 
@@ -40,8 +43,14 @@ def diagnose(
             place = Place(stage="state", site=variable.label, **dict(gap))
             _blame(causes, place, Kind.COMPUTATION, [variable.maker], [])
     found = list(_differences(sites, parts[0].redraws))
+    not_compared = list(dict.fromkeys(what for part in parts for what in part.not_compared))
+    inside_differs = any(k is Kind.COMPUTATION and p.stage in _FORWARD_STAGES for _, p, k in found)
     for site, place, kind in sorted(found, key=lambda difference: difference[1].step):
-        _blame(causes, place, kind, site.makers, site.others)
+        if place.stage == "result" and inside_differs:
+            not_compared.append(f"whole calls of {site.makers[0]}, as a step inside them differs")
+        elif place.stage != "initial weights" or kind is Kind.COMPUTATION:
+            # Cells start from stored weights, so the stream of an initializer changes nothing.
+            _blame(causes, place, kind, site.makers, site.others)
 
     rounded = [_place(site, site.first_rounding) for site in sites if site.first_rounding]
     first_rounding = min(rounded, key=lambda place: place.step, default=None)
@@ -63,6 +72,7 @@ def diagnose(
             if packages_a.get(name) != packages_b.get(name)
         },
         notes=notes,
+        not_compared=list(dict.fromkeys(not_compared)),
     )
 
 
@@ -84,12 +94,14 @@ def _differences(
     sites: Sequence[SiteReport], redraws: int
 ) -> Iterator[tuple[SiteReport, Place, Kind]]:
     tests = sum(1 + len(_statistics(site.draws)) for site in sites if site.draws)
+    tests += sum(len(site.moments) for site in sites)
     level = FALSE_ALARM / max(tests, 1)
     for site in sites:
         if site.first_difference is None:
             continue
         place = _place(site, site.first_difference)
         objection = _more_than_a_stream(site.draws, redraws, level)
+        objection = objection or _another_distribution(site.moments, level)
         place.detail = place.detail or objection
         only_stream = site.random and not objection
         yield site, place, Kind.RANDOM_STREAM if only_stream else Kind.COMPUTATION
@@ -106,6 +118,27 @@ def _more_than_a_stream(draws: Sequence[Draw], redraws: int, level: float) -> st
         ranks = [draw.ranks[statistic] for draw in draws if statistic in draw.ranks]
         if _rank_chance(ranks, redraws) < level:
             return f"the random values follow another distribution: their {statistic} differs"
+    return None
+
+
+def _another_distribution(moments: Sequence[Moment], level: float) -> str | None:
+    """Welch's test on each statistic of an initializer's draws."""
+    size = next((abs(each.a[0]) for each in moments if each.statistic == "mean size"), 0)
+    for each in moments:
+        (a, a_variance, a_count), (b, b_variance, b_count) = each.a, each.b
+        scale = size if each.statistic == "mean" else max(abs(a), abs(b))
+        if min(a_count, b_count) < 2 or abs(a - b) <= max(_LEAST_CHANGE * scale, 1e-5 * size**2):
+            continue
+        if (
+            not a_variance + b_variance
+            or level
+            > ttest_ind_from_stats(
+                a, a_variance**0.5, a_count, b, b_variance**0.5, b_count, equal_var=False
+            ).pvalue
+        ):
+            return (
+                f"it draws from another distribution: the {each.statistic} is {a:.4g} and {b:.4g}"
+            )
     return None
 
 

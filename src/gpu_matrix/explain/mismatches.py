@@ -1,4 +1,4 @@
-"""Runs `explain` where a match has failed, and puts what it finds beside the failure."""
+"""Adds findings to the failed matches of a summary that was judged without replays."""
 
 from collections.abc import Sequence
 

@@ -16,7 +16,7 @@ from gpu_matrix.running.run_folder import EXPLANATIONS
 from multi_gpu_common.files import write_atomically
 
 TEXT_FILE = "explanation.txt"
-_CELL_MODULE = "multi_gpu_bench.replay"
+CELL_MODULE = "multi_gpu_bench.replay"
 
 
 class ReplayFailedError(GpuMatrixError):
@@ -26,16 +26,26 @@ class ReplayFailedError(GpuMatrixError):
 
 
 def explain_cells(lab: Lab, cell_a: Cell, cell_b: Cell, folder: Path) -> Finding:
-    """Explain a failed match for the report. `folder` is inside the run's."""
-    explanation = replay(lab, cell_a, cell_b, folder, Limits())
+    """Replay two cells for a report. `folder` is inside the run's."""
+    return finding_of(replay(lab, cell_a, cell_b, folder, Limits()), folder, lab.out)
+
+
+def finding_of(explanation: Explanation, folder: Path, out: Path) -> Finding:
     return Finding(
-        cell_a=cell_a.id,
-        cell_b=cell_b.id,
+        cell_a=explanation.cell_a,
+        cell_b=explanation.cell_b,
         kind=explanation.kind,
         headline=wording.headline(explanation),
         details=wording.details(explanation),
-        path=(folder / TEXT_FILE).resolve().relative_to(lab.out.resolve()).as_posix(),
+        path=(folder / TEXT_FILE).resolve().relative_to(out.resolve()).as_posix(),
+        differences=wording.differences(explanation),
+        not_compared=explanation.not_compared,
     )
+
+
+def keep(explanation: Explanation, folder: Path) -> None:
+    save(explanation, folder / EXPLANATION_FILE)
+    write_atomically(folder / TEXT_FILE, wording.as_text(explanation) + "\n")
 
 
 def folder_for(lab: Lab, cell_a: Cell, cell_b: Cell) -> Path:
@@ -58,8 +68,7 @@ def replay(
         )
     folder.mkdir(parents=True, exist_ok=True)
     explanation = _replay(lab, cell_a, cell_b, folder, limits, tell)
-    save(explanation, folder / EXPLANATION_FILE)
-    write_atomically(folder / TEXT_FILE, wording.as_text(explanation) + "\n")
+    keep(explanation, folder)
     return explanation
 
 
@@ -87,17 +96,17 @@ def _replay(
 
     explanation = diagnose(a.id, b.id, parts, reply_a.packages, reply_b.packages)
     explanation.simulated = lab.simulated
-    explanation.notes += [
-        f"{cell.id} was replayed as one worker, so the exchange between workers was not compared."
-        for cell in (a, b)
-        if cell.workers > 1
-    ]
+    explanation.not_compared += between_workers(a, b)
     return explanation
+
+
+def between_workers(*cells: Cell) -> list[str]:
+    return [f"the exchange between the workers of {cell.id}" for cell in cells if cell.workers > 1]
 
 
 def _run(lab: Lab, cell: Cell, arguments: list[str], recording: Path, log: Path) -> CellReply:
     timeout = cell.settings.timeout_seconds
-    outcome = lab.run_module(cell, [_CELL_MODULE, *arguments], recording, log=log, timeout=timeout)
+    outcome = lab.run_module(cell, [CELL_MODULE, *arguments], recording, log=log, timeout=timeout)
     reply_file = recording / f"{arguments[0]}.json"
     reply = load(CellReply, reply_file) if reply_file.exists() else None
     if reply and reply.error:

@@ -1,6 +1,7 @@
 """An explanation in words, for the terminal and for the report."""
 
 from gpu_matrix.formats.explanation import Cause, Explanation, Kind, Place
+from gpu_matrix.formats.records import Difference
 
 _MOST_CAUSES = 10
 _MOST_PLACES = 3
@@ -12,7 +13,8 @@ def headline(explanation: Explanation) -> str:
     kind = explanation.kind.capitalize()
     for cause in explanation.causes:
         if cause.kind is explanation.kind:
-            return f"{kind} from step {cause.step}, in {cause.source}."
+            since = f" from step {cause.step}," if cause.step else ""
+            return f"{kind}{since} in {cause.source}."
     if explanation.kind is Kind.ROUNDING:
         return f"{kind}: nothing differs by more in {_steps(explanation)}."
     return f"{kind}: every compared value has the same bits in {_steps(explanation)}."
@@ -33,13 +35,34 @@ def as_text(explanation: Explanation) -> str:
     return "\n".join([*lines, "", *_remarks(explanation)])
 
 
+def differences(explanation: Explanation) -> list[Difference]:
+    """Each cause of a different computation, as the verdict shows and accepts it."""
+    found = []
+    for cause in (cause for cause in explanation.causes if cause.kind is Kind.COMPUTATION):
+        places: list[Place] = [cause, *cause.also]
+        sizes = [
+            place.difference / place.scale for place in places if place.difference and place.scale
+        ]
+        since = f"From step {cause.step}: " if cause.step > 1 else ""
+        found.append(
+            Difference(
+                source=cause.source,
+                text=since + " ".join(_cause_lines(cause)[1:]),
+                places=list(dict.fromkeys(place.site for place in places)),
+                size=max(sizes, default=None),
+            )
+        )
+    return found
+
+
 def _cause_lines(cause: Cause) -> list[str]:
     lines = [
-        f"Step {cause.step}, {cause.stage}: {cause.kind} in {cause.source}.",
+        f"{f'Step {cause.step}' if cause.step else 'Outside the steps'}, {cause.stage}: "
+        f"{cause.kind} in {cause.source}.",
         f"The {_size(cause)}.",
     ]
     if cause.detail and cause.difference is not None:
-        lines.append(f"{cause.detail.capitalize()}.")
+        lines.append(f"{cause.detail[0].upper()}{cause.detail[1:]}.")
     if cause.also:
         named = [
             place.site + (f" (from step {place.step})" if place.step != cause.step else "")
@@ -63,7 +86,8 @@ def _remarks(explanation: Explanation) -> list[str]:
         remarks.append(f"{unlisted} more causes are in explanation.json.")
     if first := explanation.first_rounding:
         remarks.append(f"First rounding, in step {first.step}: {_size(first)}.")
-    remarks.append(f"Compared {explanation.sites} tensors in each of {_steps(explanation)}.")
+    remarks.append(f"Compared {explanation.sites} tensors over {_steps(explanation)}.")
+    remarks += (f"Not compared: {what}." for what in explanation.not_compared)
     return [*remarks, _packages(explanation), *explanation.notes]
 
 

@@ -24,7 +24,7 @@ class Kind(StrEnum):
 
 
 class Gap(Record):
-    step: int
+    step: int  # 0 outside the replayed steps
     difference: float | None  # the largest of any entry; None where `detail` says why not
     scale: float  # the largest entry in the first cell; for a weight, of its update
     detail: str | None = None
@@ -37,6 +37,14 @@ class Draw(Record):
     ranks: dict[str, float]  # by statistic: how many redraws are below it
 
 
+class Moment(Record):
+    """A statistic of an initializer's draws: its mean, variance and count in each cell."""
+
+    statistic: str
+    a: tuple[float, float, int]
+    b: tuple[float, float, int]
+
+
 class SiteReport(Record):
     key: str
     stage: str
@@ -47,6 +55,7 @@ class SiteReport(Record):
     first_rounding: Gap | None = None
     first_difference: Gap | None = None
     draws: list[Draw] = Field(default_factory=list)
+    moments: list[Moment] = []
 
 
 class LoneVariable(Record):
@@ -67,11 +76,13 @@ class Comparison(Versioned):
     only_in_a: list[LoneVariable] = Field(default_factory=list)
     only_in_b: list[LoneVariable] = Field(default_factory=list)
     sites: list[SiteReport]
+    not_compared: list[str] = []
 
 
 class CellReply(Versioned):
     packages: dict[str, str]
     error: str | None = None
+    metric_value: float | None = None  # of a perturbed run
 
 
 class Place(Gap):
@@ -100,6 +111,8 @@ class Explanation(Versioned):
         default_factory=dict
     )  # those that differ
     notes: list[str] = Field(default_factory=list)
+    not_compared: list[str] = []
+    fingerprint: str = ""  # of both cells, by which --resume knows that it still holds
 
 
 def load_explanation(path: Path) -> Explanation:

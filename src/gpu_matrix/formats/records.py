@@ -40,6 +40,7 @@ class Provenance(Record):
     benchmark_sha256: str | None = None  # the workload's code and settings, not the wrapper's
     data_sha256: str | None = None
     initial_weights_sha256: str | None = None
+    drawn_weights_sha256: str | None = None  # before the stored ones took their place
     seed: int | None = None
     threads: dict[str, int] = {}  # intra_op, inter_op
     onednn: bool | None = None
@@ -59,6 +60,22 @@ class SuiteCounts(Record):
     failed: int = 0
     skipped: int = 0
     failures: list[str] = []  # test ids
+
+
+class Turn(Record):
+    """Some training steps, and the runs of a fixed reference that followed them."""
+
+    steps: int
+    seconds: float
+    cpu_seconds: float
+    reference_runs: int
+    reference_seconds: float
+    reference_cpu_seconds: float
+
+
+class Spread(Record):
+    cause: str | None = None  # why the model ran on one device; None if it did not
+    detail: str = ""
 
 
 class CellResult(Versioned):
@@ -85,9 +102,13 @@ class CellResult(Versioned):
     tests: SuiteCounts | None = None
     seconds: float | None = None  # the whole cell
     peak_memory_bytes: int | None = None
+    turns: list[Turn] = []
+    spread: Spread | None = None  # for a cell on several devices
+    reruns: list[float | None] = []  # `metric` after perturbed runs, which measure its noise
 
     # Set by the verdict.
     speedup: float | None = None  # against plain Keras in the same environment
+    speedup_interval: tuple[float, float] | None = None
     efficiency: float | None = None
     match: bool | None = None  # None where it was compared with nothing
 
@@ -118,10 +139,33 @@ class Criteria(Record):
     floor: float | None = None  # the worst value that passes: a ceiling where lower is better
     plain_tolerance: float  # absolute, against plain Keras in the same environment
     version_tolerance: float  # absolute, between environments
+    # The comparisons whose tolerance is only a default. Measured noise takes its place.
+    measured: list[Literal["plain", "versions"]] = []
+
+
+class Difference(Record):
+    """One cause of a different computation."""
+
+    source: str  # such as "layer dense (Dense)"
+    text: str
+    places: list[str] = []
+    size: float | None = None  # the largest gap, as a share of the values at its place
+
+
+class Acceptance(Record):
+    """An entry of the matrix file's `accept`. What it leaves out is not limited."""
+
+    check: Literal["computation", "spread"] = "computation"
+    workload: str | None = None
+    between: list[str] = []
+    cause: str | None = None
+    at: list[str] = []
+    up_to: float | None = None
+    reason: str
 
 
 class Finding(Record):
-    """What `gpu-matrix explain` found between two cells."""
+    """What a replay found between two cells."""
 
     cell_a: str
     cell_b: str
@@ -129,16 +173,25 @@ class Finding(Record):
     headline: str
     details: list[str] = []
     path: str | None = None  # the whole explanation, relative to <out>
+    differences: list[Difference] = []
+    not_compared: list[str] = []
+
+
+CheckKind = Literal[
+    "ran", "identical", "floor", "plain", "versions", "compared", "computation", "spread"
+]
 
 
 class Check(Record):
     """One question that the verdict asked, and its answer."""
 
-    kind: Literal["ran", "identical", "floor", "plain", "versions", "compared"]
+    kind: CheckKind
     passed: bool
     message: str
     cells: list[str] = []
     finding: Finding | None = None
+    accepted: Acceptance | None = None  # the entry without which it would have failed
+    to_accept: Acceptance | None = None  # the entry that would cover this failure
 
 
 class RunInfo(Record):
@@ -153,11 +206,13 @@ class RunInfo(Record):
     dirty: bool | None = None
     tool_version: str = ""
     command: str = ""
+    rows_left_out: list[str] = []  # the matrix's environments in which no cell was selected
 
 
 class Summary(Versioned):
     verdict: Literal["pass", "fail"]
     reasons: list[str] = []  # why it failed; on a pass, what was shown
+    notes: list[str] = []  # what was accepted, what was not compared, and unused `accept` entries
     run: RunInfo
     criteria: dict[str, Criteria] = {}  # by workload
     checks: list[Check] = []

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from gpu_matrix.errors import SelectionError
+from gpu_matrix.formats.records import Acceptance
 from gpu_matrix.matrix.environments import Environment
 
 BUILTIN_WORKLOAD = "mnist"
@@ -31,6 +32,7 @@ class Settings:
     tolerance_versions: float
     timeout_seconds: float
     memory_bytes: int | None
+    written_tolerances: frozenset[Literal["plain", "versions"]] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,7 @@ class Matrix:
     sha256: str
     all_cells: tuple[Cell, ...]
     profiles: Mapping[str, Profile]
+    accept: tuple[Acceptance, ...] = ()
 
     def profile(self, name: str) -> Profile:
         if name not in self.profiles:
@@ -135,6 +138,7 @@ class Matrix:
 class Selection:
     cells: tuple[Cell, ...]
     baselines: tuple[Cell, ...]
+    rows_left_out: tuple[str, ...] = ()
 
 
 def select(matrix: Matrix, profile: str = DEFAULT_PROFILE, only: Sequence[str] = ()) -> Selection:
@@ -152,7 +156,11 @@ def select(matrix: Matrix, profile: str = DEFAULT_PROFILE, only: Sequence[str] =
         what = "--only is empty, so it" if only else f"The profile {profile!r}"
         raise SelectionError(f"{what} selects no cell of {matrix.path}. See `gpu-matrix list`.")
     baselines = {cell.baseline_id: cell for cell in cells}
-    return Selection(cells, tuple(cell.plain() for cell in baselines.values()))
+    rows = {cell.environment for cell in cells}
+    left_out = dict.fromkeys(
+        c.environment.id for c in matrix.all_cells if c.environment not in rows
+    )
+    return Selection(cells, tuple(cell.plain() for cell in baselines.values()), tuple(left_out))
 
 
 def split_globs(only: Sequence[str]) -> list[str]:

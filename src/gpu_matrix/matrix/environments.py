@@ -69,8 +69,8 @@ class Environment:
         return name if self.has_default_keras else f"{name}-keras{self.keras}"
 
     @property
-    def sort_key(self) -> tuple[Version, bool, Version]:
-        return Version(self.tensorflow), not self.has_default_keras, Version(self.keras)
+    def sort_key(self) -> tuple[Version, Version]:
+        return Version(self.tensorflow), Version(self.keras)
 
     def requirements(self, cuda: bool = False) -> tuple[str, ...]:
         """The pins to install."""

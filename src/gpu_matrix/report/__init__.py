@@ -16,9 +16,9 @@ FILES = (HTML_FILE, MARKDOWN_FILE, JUNIT_FILE, CSV_FILE, BENCHMARK_FILE)
 def write_reports(summary: Summary, out_dir: Path) -> list[Path]:
     """Write every report into the folder of the run, and return their paths, the page first."""
     # Imported here so that the terminal table does not wait for matplotlib.
-    from gpu_matrix.report import exports, markdown, page, text
+    from gpu_matrix.report import exports, markdown, page, privacy, text
 
-    summary = text.printable_copy(summary)
+    summary = text.printable_copy(privacy.public_copy(summary))
     renderers = {
         HTML_FILE: page.render,
         MARKDOWN_FILE: markdown.render,

@@ -68,6 +68,8 @@ def csv_table(summary: Summary) -> str:
             "median_epoch_seconds": cell.median_epoch_seconds,
             "min_epoch_seconds": min(cell.epoch_seconds, default=None),
             "max_epoch_seconds": max(cell.epoch_seconds, default=None),
+            "speedup_low": cell.speedup_interval and cell.speedup_interval[0],
+            "speedup_high": cell.speedup_interval and cell.speedup_interval[1],
             "timed_epochs": len(cell.epoch_seconds),
             "run": summary.run.id,
             "profile": summary.run.profile,
@@ -82,7 +84,7 @@ _CSV_COLUMNS = (
     *("simulated", "status", "outcome", "match", "metric", "accuracy", "weights_sha256"),
     *("first_epoch_seconds", "median_epoch_seconds", "min_epoch_seconds", "max_epoch_seconds"),
     *("timed_epochs", "speedup", "efficiency", "peak_memory_bytes", "reason"),
-    *("run", "profile", "commit"),
+    *("run", "profile", "commit", "speedup_low", "speedup_high"),
 )
 
 

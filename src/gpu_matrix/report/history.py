@@ -7,7 +7,6 @@ SITE/runs/NAME/      one run's summary, reports and logs, never changed once it 
 
 import hashlib
 import json
-import os
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,7 +19,7 @@ from gpu_matrix.errors import HostError, InputError, ResultsError
 from gpu_matrix.formats.history import RUNS_FOLDER, Conditions, Entry, History, Point, Series
 from gpu_matrix.formats.records import SUMMARY_FILE, CellResult, Status, Summary, load_summary
 from gpu_matrix.formats.stored import SCHEMA_VERSION, save
-from gpu_matrix.report import layout, text
+from gpu_matrix.report import layout, privacy, text
 from gpu_matrix.results import comparison
 from multi_gpu_common.files import write_atomically
 
@@ -118,7 +117,7 @@ def _copy_run(summary: Summary, run_dir: Path, folder: Path) -> None:
         for name in linked:
             _copy_log(run_dir, name, partial)
         report.write_reports(summary, partial)
-        save(summary, partial / SUMMARY_FILE)
+        save(privacy.public_copy(summary), partial / SUMMARY_FILE)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -135,12 +134,13 @@ def _copy_log(run_dir: Path, name: str, folder: Path) -> None:
     target = folder / source.relative_to(root)
     target.parent.mkdir(parents=True, exist_ok=True)
     cut = source.stat().st_size - MAX_LOG_BYTES
-    if cut <= 0 or source.suffix in (".json", ".xml"):  # Half of such a file is of no use.
-        shutil.copyfile(source, target)
-        return
+    is_cut = cut > 0 and source.suffix not in (".json", ".xml")  # Half of those is of no use.
     with source.open("rb") as log:
-        log.seek(-MAX_LOG_BYTES, os.SEEK_END)
-        target.write_bytes(f"[the first {cut:,} bytes are left out]\n".encode() + log.read())
+        log.seek(cut if is_cut else 0)
+        content = log.read().decode(errors="replace")
+    if is_cut:  # The first line may start in the middle of a path.
+        content = f"[the first {cut:,} bytes are left out]\n" + content.split("\n", 1)[-1]
+    target.write_text(privacy.without_host(content), encoding="utf-8")
 
 
 def _entry(name: str, summary: Summary) -> Entry:

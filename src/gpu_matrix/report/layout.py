@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from gpu_matrix.formats.records import CellResult, Finding, Status, Summary
 from gpu_matrix.report import text
+from gpu_matrix.results import accepting
 
 Outcome = Literal["pass", "fail", "skip"]
 
@@ -92,6 +93,20 @@ def findings(summary: Summary) -> list[Finding]:
     return list(by_pair.values())
 
 
+def remarks(summary: Summary) -> list[str]:
+    """What a reader must know whatever the verdict."""
+    lines = [*summary.notes, *filter(None, [text.noise_note(summary)])]
+    if rows := summary.run.rows_left_out:
+        lines.append(f"The profile or --only left out: {', '.join(rows)}.")
+    return lines
+
+
+def entries_to_accept(summary: Summary) -> str:
+    """The lines of a matrix file that would cover the failed checks, if any would."""
+    wanted = {c.to_accept.model_dump_json(): c.to_accept for c in summary.checks if c.to_accept}
+    return accepting.as_yaml(list(wanted.values())) if wanted else ""
+
+
 def table(summary: Summary) -> tuple[list[str], list[tuple[Entry, list[str]]]]:
     """The headings and rows that the terminal and the Markdown summary share."""
     rows = entries(summary)
@@ -105,7 +120,7 @@ def table(summary: Summary) -> tuple[list[str], list[tuple[Entry, list[str]]]]:
             f"{cell.environment} {cell.workload}" if name_workloads else cell.environment,
             text.devices(cell),
             text.seconds(cell.median_epoch_seconds),
-            text.ratio(cell.speedup),
+            text.speedup(cell),
             text.metric(cell.metric_value, cell.metric),
             text.match(cell),
             entry.label,

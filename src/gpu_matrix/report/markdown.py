@@ -30,8 +30,14 @@ def render(summary: Summary) -> str:
         lines += [f"> **Simulated.** {text.SIMULATED_NOTE}", ""]
     lines += [f"- {escape(reason)}" for reason in summary.reasons[:_MOST_REASONS]]
     lines += _more(len(summary.reasons) - _MOST_REASONS, "reason")
+    remarks = layout.remarks(summary)
+    lines += [f"- {escape(remark)}" for remark in remarks[:_MOST_REASONS]]
+    lines += _more(len(remarks) - _MOST_REASONS, "note")
+    if entries := layout.entries_to_accept(summary).splitlines()[:_MOST_ROWS]:
+        lines += ["", text.WHAT_TO_DO, "", *(f"    {line}" for line in entries)]
 
-    for finding in layout.findings(summary)[:_MOST_REASONS]:
+    failed = [check.finding for check in summary.checks if not check.passed]
+    for finding in [each for each in layout.findings(summary) if each in failed][:_MOST_REASONS]:
         pair = f"{finding.cell_a} against {finding.cell_b}: {finding.kind}"
         lines += ["", f"**{escape(pair)}**", "", escape(finding.headline), ""]
         lines += [f"- {escape(detail)}" for detail in finding.details[:10]]

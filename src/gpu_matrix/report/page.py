@@ -34,6 +34,8 @@ def render(summary: Summary) -> str:
         outcomes=Counter(entry.outcome for entry in entries if not entry.cell.plain),
         anchors={entry.cell.id: f"cell-{index}" for index, entry in enumerate(entries)},
         findings=layout.findings(summary),
+        remarks=layout.remarks(summary),
+        entries_to_accept=layout.entries_to_accept(summary),
         colours=colours,
         plots={
             grid.workload: plots.workload_plots(grid, colours, simulated)

@@ -96,7 +96,7 @@ def workload_plots(grid: Grid, colour: Mapping[str, str], simulated: bool) -> li
         svg = to_svg(lambda axes: _epoch_times(axes, grid, colour, mark))
         plots.append(Plot(f"Epoch time{mark}", caption, svg))
     if any(cell.speedup and not cell.plain for cell in cells):
-        caption = "Against plain Keras on one device. " + (
+        caption = "Against plain Keras on one device, with 95% intervals. " + (
             "Simulated devices share the cores, so expect about 1×."
             if simulated
             else "Ideal is N times as fast on N GPUs."
@@ -142,6 +142,9 @@ def _speedups(axes: Axes, grid: Grid, colour: Mapping[str, str], mark: str) -> N
                 for column, entry in sorted(row.items())
                 if column.wrapped and column.workers == workers and entry.cell.speedup
             ]
+            for column, entry in row.items():
+                if column.workers == workers and (interval := entry.cell.speedup_interval):
+                    axes.vlines(entry.cell.devices, *interval, color=colour[environment])
             if points:
                 style = "o-" if workers == 1 else "s:"
                 axes.plot(*zip(*points, strict=True), style, color=colour[environment])

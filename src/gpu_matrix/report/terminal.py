@@ -33,8 +33,13 @@ def print_summary(summary: Summary, console: Console | None = None) -> None:
         print_line(console, f"  - {reason}")
     if len(summary.reasons) > _MOST_REASONS:
         print_line(console, f"  and {len(summary.reasons) - _MOST_REASONS} more in the report")
-    for finding in layout.findings(summary):
-        print_line(console, f"{finding.cell_a} against {finding.cell_b}: {finding.headline}")
+    for remark in layout.remarks(summary):
+        print_line(console, f"  * {remark}", "yellow")
+    for finding in (check.finding for check in summary.checks if check.kind != "computation"):
+        if finding:
+            print_line(console, f"{finding.cell_a} against {finding.cell_b}: {finding.headline}")
+    if entries := layout.entries_to_accept(summary):
+        print_line(console, f"\n{text.WHAT_TO_DO}\n\n{entries}\n")
 
 
 def print_line(console: Console, line: str, style: str = "") -> None:

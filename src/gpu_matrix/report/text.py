@@ -5,9 +5,14 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from gpu_matrix.formats.records import CellResult, Summary
+from gpu_matrix.formats.records import CellResult, Status, Summary
 
 BLANK = "-"
+_WIDEST_INTERVAL = 1.3  # from its low end to its high end
+WHAT_TO_DO = (
+    "Keep the earlier version or change the model. If you have reviewed a difference and want it, "
+    "add its entry to the matrix file, with your reason:"
+)
 SIMULATED_NOTE = (
     "Logical CPU devices stood in for GPUs. They share the same cores, "
     "so times show overhead, not GPU speed-up."
@@ -56,6 +61,25 @@ def ratio(value: float | None) -> str:
     return BLANK if value is None else f"{value:.2f}×"
 
 
+def speedup(cell: CellResult) -> str:
+    if cell.speedup_interval is None:
+        return ratio(cell.speedup)
+    low, high = cell.speedup_interval
+    return f"{ratio(cell.speedup)} ({low:.2f} to {high:.2f}{', noisy' if is_noisy(cell) else ''})"
+
+
+def is_noisy(cell: CellResult) -> bool:
+    low, high = cell.speedup_interval or (1, 1)
+    return high > _WIDEST_INTERVAL * low
+
+
+def noise_note(summary: Summary) -> str | None:
+    noisy = sum(map(is_noisy, summary.cells))
+    return (
+        f"The host was too noisy to tell the speed-up of {count(noisy, 'cell')}." if noisy else None
+    )
+
+
 def percent(value: float | None) -> str:
     return BLANK if value is None else f"{value:.0%}"
 
@@ -99,7 +123,12 @@ def speedup_heading(summary: Summary) -> str:
 
 def run_line(summary: Summary) -> str:
     run = summary.run
-    facts = [count(len(summary.cells), "cell"), f"profile {run.profile}", f"{run.backend} backend"]
+    facts = [count(len(summary.cells), "cell")]
+    if skipped := sum(cell.status is Status.SKIPPED for cell in summary.cells):
+        facts.append(f"{skipped} of them skipped")
+    if run.rows_left_out:
+        facts.append(f"{count(len(run.rows_left_out), 'row')} left out")
+    facts += [f"profile {run.profile}", f"{run.backend} backend"]
     if run.commit:
         facts.append(f"commit {run.commit[:10]}{' (dirty)' if run.dirty else ''}")
     if run.seconds is not None:

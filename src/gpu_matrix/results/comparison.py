@@ -4,12 +4,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isnan, log
-from statistics import median, quantiles
+from statistics import NormalDist, median, quantiles
 
 from gpu_matrix.formats.records import CellResult, Criteria, Status, Summary
+from gpu_matrix.results.timing import Slowdown, slowdown
 
 DEFAULT_THRESHOLD = 0.1
-SIGNIFICANCE = 0.05
+SIGNIFICANCE = 0.05  # for results that have only epoch times
+_SIGNIFICANCE_OF_TURNS = 0.01
 # From five epochs on, the fastest and slowest fifth are set aside, so one hiccup decides nothing.
 _TRIM = 0.2
 
@@ -21,12 +23,13 @@ class Change:
     id: str
     before: CellResult | None
     after: CellResult | None
-    ratio: float | None = None  # of the median epoch times, after over before
+    ratio: float | None = None  # of the times, after over before
     p_value: float | None = None  # that it is no slower, adjusted for the number of cells
     metric_compared: bool = False
     problems: list[str] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    slowdown: Slowdown | None = None  # where both cells took turns with the reference
 
 
 def compare(
@@ -93,12 +96,16 @@ def _compare_cell(change: Change, before: Summary, after: Summary, tolerance: fl
     else:
         hardware = _differences(hardware_facts(old), hardware_facts(new))
         if tolerance is None:
-            same_bits_expected = not hardware and _software(old) == _software(new)
+            same_bits_expected = not hardware and _software(old, before) == _software(new, after)
             tolerance = 0 if same_bits_expected else _tolerance(after.criteria.get(new.workload))
         _compare_metric(change, old, new, tolerance)
         if hardware:
             change.obstacles.append(
                 f"the hardware differs, so times cannot be compared ({hardware})"
+            )
+        elif by_the_clock := slowdown(old, new):
+            _compare_turns(
+                change, by_the_clock, slowdown(old, new, cpu=True) if new.simulated else None
             )
         else:
             _compare_times(change, old.epoch_seconds, new.epoch_seconds)
@@ -108,11 +115,11 @@ def _measured(cell: CellResult) -> bool:
     return cell.status is Status.PASSED and cell.metric_value is not None
 
 
-def _software(cell: CellResult) -> tuple[object, ...]:
+def _software(cell: CellResult, summary: Summary) -> tuple[object, ...]:
     source = cell.provenance
     computing = ("tensorflow", "keras", "tf-keras", "tf_keras", "numpy")
     versions = [source.packages.get(package) for package in computing]
-    return (*versions, source.cuda, source.cudnn, source.driver)
+    return (*versions, summary.run.tool_version, source.cuda, source.cudnn, source.driver)
 
 
 def _tolerance(criteria: Criteria | None) -> float:
@@ -131,6 +138,17 @@ def _compare_metric(change: Change, old: CellResult, new: CellResult, tolerance:
         change.notes.append(f"{moved}, within the tolerance of {tolerance:g}")
     elif old.weights_sha256 != new.weights_sha256:
         change.notes.append(f"the weights changed, but not the {new.metric}")
+
+
+def _compare_turns(change: Change, clock: Slowdown, processor: Slowdown | None) -> None:
+    """A load hardly changes processor time, but only the clock sees a step that waits."""
+    measures = [clock]
+    # More processor time is no slowdown if the clock shows that the step did not take longer.
+    if processor and clock.interval()[1] >= processor.interval()[0]:
+        measures.append(processor)
+    change.slowdown = max(measures, key=lambda measure: measure.interval()[0])
+    change.ratio = change.slowdown.ratio
+    change.p_value = NormalDist().cdf(-change.slowdown.log_ratio / change.slowdown.error)
 
 
 def _compare_times(change: Change, old: Sequence[float], new: Sequence[float]) -> None:
@@ -165,12 +183,18 @@ def _judge_times(changes: Sequence[Change], threshold: float) -> None:
     for change in changes:
         if change.ratio is None:
             continue
-        if max(_spread(change.before), _spread(change.after)) > threshold:
+        if change.slowdown:
+            low, high = change.slowdown.interval()
+            if low <= 1 and high > (1 + threshold) ** 2:
+                change.notes.append("the host was too noisy to tell whether it is slower")
+        elif max(_spread(change.before), _spread(change.after)) > threshold:
             change.notes.append("its epochs vary by more than the threshold: was the machine busy?")
         if change.ratio <= 1 + threshold:
             continue
         slower = f"{change.ratio - 1:.0%} slower"
-        if change.p_value is not None and change.p_value < SIGNIFICANCE:
+        if change.p_value is not None and change.p_value < (
+            _SIGNIFICANCE_OF_TURNS if change.slowdown else SIGNIFICANCE
+        ):
             change.problems.append(f"{slower} (p = {change.p_value:.2g})")
         else:
             change.notes.append(f"{slower}, but its epochs are too few or too uneven to be sure")

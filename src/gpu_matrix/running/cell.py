@@ -1,8 +1,7 @@
-"""Runs one cell, the benchmark and then the wrapper's tests, and reads what it leaves behind."""
+"""Runs one cell's benchmark, and reads what it leaves behind."""
 
 import json
 import re
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,22 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from junitparser import JUnitXml, JUnitXmlError
-
 from gpu_matrix.backends.base import Job, Outcome, run_jobs
 from gpu_matrix.backends.gpus import Gpu
-from gpu_matrix.formats.records import CellResult, Status, SuiteCounts
+from gpu_matrix.formats.records import CellResult, Status
 from gpu_matrix.matrix.cells import Cell
 from gpu_matrix.running.lab import Lab
+from gpu_matrix.running.pytest_jobs import pytest_arguments, read_junit
 from gpu_matrix.running.run_folder import BENCHMARK_LOG
 from multi_gpu_bench.cell.spec import INITIAL_WEIGHTS_FILE, PROGRESS_FILE
 
 BENCHMARK_JSON = "benchmark.json"
 _BENCHMARK_XML = "benchmark.xml"
-_TESTS_XML = "tests.xml"
-_SELECTIONS = {"fast": "fast", "all": "not slow and not docker"}
 _MEMORY_ERRORS = ("ResourceExhaustedError", "MemoryError")
-_PYTEST_DEVICES = 4
 
 Show = Callable[[str], None]
 
@@ -49,9 +44,6 @@ class CellRun:
             outcome = self._benchmark(gpus)
             if outcome.status is Status.PASSED:
                 outcome, facts = self._read_measurements()
-            if outcome.status is Status.PASSED and cell.settings.tests != "none":
-                left = cell.settings.timeout_seconds - (time.monotonic() - started)
-                outcome, facts["tests"] = self._test(gpus[: cell.gpus], left)
         if outcome.status is Status.TIMEOUT:
             limit = cell.settings.timeout_seconds
             outcome = Outcome(Status.TIMEOUT, f"it was stopped at its time limit of {limit:g} s")
@@ -65,16 +57,9 @@ class CellRun:
         facts["seconds"] = time.monotonic() - started
         return CellResult.model_validate(blank.model_dump() | facts)
 
-    def _pytest(self, target: str, report: str) -> list[str]:
-        code = self._lab.backend.locate(self._lab.code)
-        return [
-            *("-m", "pytest", f"{code}/{target}", "-c", f"{code}/pyproject.toml"),
-            *("-p", "no:cacheprovider", "--tb=short", f"--junitxml={report}"),
-        ]
-
     def _benchmark(self, gpus: Sequence[Gpu]) -> Outcome:
         lab, cell = self._lab, self._cell
-        arguments = self._pytest("benchmarks/test_training.py", _BENCHMARK_XML)
+        arguments = pytest_arguments(lab, "benchmarks/test_training.py", _BENCHMARK_XML)
         arguments += ["--capture=no", f"--benchmark-json={BENCHMARK_JSON}"]
         shares = (gpus[first : first + cell.gpus] for first in range(0, cell.devices, cell.gpus))
         jobs = [
@@ -126,26 +111,6 @@ class CellRun:
             return Outcome(Status.FAILED, "its workers ended with different weights"), workers[0]
         return Outcome(Status.PASSED), workers[0]
 
-    def _test(self, gpus: Sequence[Gpu], seconds: float) -> tuple[Outcome, SuiteCounts | None]:
-        lab, cell = self._lab, self._cell
-        self._show("testing the wrapper")
-        arguments = self._pytest("tests/multi_gpu", _TESTS_XML)
-        arguments += ["-m", _SELECTIONS[cell.settings.tests]]
-        job = lab.job(cell, arguments, self._folder, self._folder / "tests.log", gpus)
-        job = _with(job, MULTI_GPU_TEST_DEVICES=str(cell.gpus))
-        if lab.simulated:  # some tests compare the cell's count with others
-            job = _with(job, MULTI_GPU_SIMULATE=str(max(cell.gpus, _PYTEST_DEVICES)))
-        outcome = run_jobs(lab.backend, [replace(job, timeout_seconds=max(seconds, 0))])
-        shutil.rmtree(self._folder / ".hypothesis", ignore_errors=True)
-        counts, _ = _read_junit(self._folder / _TESTS_XML)
-        if counts and counts.failed:
-            reason = f"{counts.failed} of {counts.total} tests failed, first {counts.failures[0]}"
-            return Outcome(Status.FAILED, reason), counts
-        none_ran = counts.total == counts.skipped if counts else outcome.status is Status.PASSED
-        if none_ran:
-            return Outcome(Status.FAILED, "none of the wrapper's tests ran"), counts
-        return outcome, counts
-
 
 def find_logs(out: Path, cell_id: str) -> dict[str, str]:
     folder = out / cell_id
@@ -162,26 +127,10 @@ def _with(job: Job, **variables: str) -> Job:
 
 def _refine(outcome: Outcome, report: Path, workers: int) -> Outcome:
     """An exit code says little. If pytest lived to write its report, the reason is there."""
-    _, messages = _read_junit(report)
+    _, messages = read_junit(report)
     if outcome.status is not Status.CRASHED or not messages:
         return outcome
     prefix = f"worker {outcome.worker}: " if workers > 1 else ""
     exhausted = messages[0].partition(":")[0].endswith(_MEMORY_ERRORS)
     reason = re.sub(r"^(\w+\.)+(?=\w+: )", "", messages[0]).removeprefix("CellError: ")
     return Outcome(Status.OUT_OF_MEMORY if exhausted else Status.FAILED, prefix + reason[:500])
-
-
-def _read_junit(path: Path) -> tuple[SuiteCounts | None, list[str]]:
-    """The counts, and the message of each failure."""
-    try:
-        cases = [case for suite in JUnitXml.fromfile(str(path)) for case in suite]
-    except (OSError, SyntaxError, JUnitXmlError):
-        return None, []
-    failed = [case for case in cases if not case.is_passed and not case.is_skipped]
-    counts = SuiteCounts(
-        total=len(cases),
-        failed=len(failed),
-        skipped=sum(case.is_skipped for case in cases),
-        failures=[f"{case.classname}::{case.name}" for case in failed],
-    )
-    return counts, [" ".join((case.result[0].message or "").split()) for case in failed]

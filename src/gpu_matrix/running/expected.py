@@ -1,9 +1,12 @@
 """From the cells of a matrix to the records that the verdict takes."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from gpu_matrix.formats.records import BackendName, CellResult, Criteria, Status
 from gpu_matrix.matrix.cells import Cell
+
+_COMPARISONS: tuple[Literal["plain", "versions"], ...] = ("plain", "versions")
 
 
 def placeholder(
@@ -37,6 +40,7 @@ def criteria_of(cells: Iterable[Cell]) -> dict[str, Criteria]:
             floor=cell.settings.floor,
             plain_tolerance=cell.settings.tolerance_plain,
             version_tolerance=cell.settings.tolerance_versions,
+            measured=[k for k in _COMPARISONS if k not in cell.settings.written_tolerances],
         )
         for cell in cells
     }

@@ -3,7 +3,7 @@
 import os
 import platform
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpu_matrix import assets
 from gpu_matrix.backends import choose_backend, gpus
-from gpu_matrix.backends.base import Backend, Job, Mount, Outcome, run_jobs
+from gpu_matrix.backends.base import Backend, Job, Lane, Mount, Outcome, run_jobs, run_lanes
 from gpu_matrix.backends.gpus import Gpu
 from gpu_matrix.errors import HostError
 from gpu_matrix.interrupts import uninterrupted
@@ -24,6 +24,7 @@ from gpu_matrix.software import installers, locks
 from gpu_matrix.software.locks import Software
 from multi_gpu_bench.cell.spec import SPEC_VARIABLE, CellSpec, WorkloadSpec
 
+_MOST_LANES = 4
 # Names how an epoch is trained and timed. A change to that needs a new value here, after which
 # earlier runs no longer count as the same work.
 _HARNESS_REVISION = (
@@ -133,7 +134,7 @@ class Lab:
         """`python ARGUMENTS` with the cell's software, settings, workload and data."""
         staged, settings = self.staged(cell), cell.settings
         stored = self.initial_weights(cell)
-        weights = Mount(stored, "initial-weights.npz") if stored.exists() else None
+        weights = Mount(stored, f"{INITIAL_WEIGHTS}/{stored.name}") if stored.exists() else None
         variables = {
             SPEC_VARIABLE: self._spec(cell, weights).to_json(),
             "PYTHONPATH": f"{self.backend.locate(self.code)}/src",
@@ -166,6 +167,11 @@ class Lab:
         with self.lease(cell.gpus) as leased:
             job = self.job(replace(cell, workers=1), ["-m", *arguments], work_dir, log, leased)
             return run_jobs(self.backend, [replace(job, timeout_seconds=timeout)])
+
+    def run_untimed(self, lanes: Iterable[Lane]) -> None:
+        """Work that is not timed shares the cores. On GPUs, one job has them at a time."""
+        cores = min(len(os.sched_getaffinity(0)), _MOST_LANES)
+        run_lanes(self.backend, lanes, cores if self.simulated else 1)
 
     def close(self) -> None:
         with uninterrupted():

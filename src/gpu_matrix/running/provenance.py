@@ -36,7 +36,7 @@ def reproduce_command(lab: Lab, args: RunOptions, cell: Cell) -> str:
     """Runs the cell, and the plain Keras run beside it."""
     words = [*_command(lab, args), "--only", cell.id]
     if not cell.workload.builtin:  # another version of Keras may have drawn its initial weights
-        words += ["--initial-weights", str(args.out / INITIAL_WEIGHTS)]
+        words += ["--initial-weights", _as_typed_here(args.out / INITIAL_WEIGHTS)]
     return shlex.join(words)
 
 
@@ -56,8 +56,13 @@ def git_state(folder: Path, out: Path) -> tuple[str | None, bool | None]:
         return None, None
 
 
+def _as_typed_here(path: Path) -> str:
+    """Relative where it can be, since reports leave this machine's absolute paths out."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def _command(lab: Lab, args: RunOptions) -> list[str]:
     words = ["gpu-matrix", "run", "--profile", args.profile, "--backend", lab.backend.name]
     for option, path in (("--matrix", args.matrix), ("--data", args.data)):
-        words += [option, str(path)] if path else []
+        words += [option, _as_typed_here(path)] if path else []
     return words if lab.simulated else [*words, "--require-gpu"]

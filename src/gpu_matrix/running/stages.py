@@ -50,16 +50,22 @@ def keep_finished_cells(run: Run) -> None:
     for cell in run.cells if run.options.resume else ():
         if result := _reusable(run.lab, cell):
             run.results[cell.id] = result
-            run.display.finished(result, "kept from the earlier run")
+            if cell not in run.untested():
+                run.display.finished(result, "kept from the earlier run")
 
 
 def clear_the_way(run: Run, reports: Iterable[str]) -> None:
     """Move aside all that this run will not reuse."""
     out = run.lab.out
     given = _given_weights(run)
-    names = [SUMMARY_FILE, *reports, run_folder.EXPLANATIONS]
+    names = [SUMMARY_FILE, *reports]
     if not run.options.resume:
-        names += [run_folder.BUILD_LOGS, run_folder.INITIAL_WEIGHTS, *run_folder.cell_folders(out)]
+        names += [
+            run_folder.EXPLANATIONS,
+            run_folder.BUILD_LOGS,
+            run_folder.INITIAL_WEIGHTS,
+            *run_folder.cell_folders(out),
+        ]
     with uninterrupted():
         moved = run_folder.set_aside(out, [*names, *(cell.id for cell in run.pending())])
         for path, copy in given.items():
@@ -172,4 +178,7 @@ def _cut_short(run: Run, status: Status, reason: str, exit_code: int) -> None:
         for cell in run.pending():
             own = status if run.training in (cell, None) else Status.MISSING
             run.record(cell, run.blank(cell, own, reason), keep=False)
+        for cell in run.untested():
+            stopped = run.results[cell.id].model_copy(update={"status": status, "reason": reason})
+            run.record(cell, stopped, keep=False)
         run.display.say("Finished cells are kept. Add --resume to run the rest.", "yellow")

@@ -24,6 +24,7 @@ class Run:
         self.display = display
         self.started = time.monotonic()
         self.info = describe_run(lab, options)
+        self.info.rows_left_out = list(selection.rows_left_out)
         self.results: dict[str, CellResult] = {}
         self.training: Cell | None = None
         self.exit_code = 0  # set if it was cut short
@@ -36,6 +37,17 @@ class Run:
 
     def pending(self) -> list[Cell]:
         return [cell for cell in self.cells if cell.id not in self.results]
+
+    def untested(self) -> list[Cell]:
+        """The cells that have trained, and whose tests are still to run."""
+        return [
+            cell
+            for cell in self.cells
+            if cell.settings.tests != "none"
+            and (result := self.results.get(cell.id))
+            and result.status is Status.PASSED
+            and result.tests is None
+        ]
 
     def blank(self, cell: Cell, status: Status, reason: str | None = None) -> CellResult:
         lab = self.lab
@@ -54,4 +66,7 @@ class Run:
             if keep:
                 save(result, out / cell.id / RESULT_FILE)
             self.results[cell.id] = result
-            self.display.finished(result)
+            if cell in self.untested():
+                self.display.say(f"{cell.id}: trained")
+            else:
+                self.display.finished(result)

@@ -82,7 +82,7 @@ def refresh(matrix_file: Path) -> None:
     locks: dict[Software, str] = {}
     log = assets.cache_dir() / "lock.log"
     log.unlink(missing_ok=True)
-    for software in sorted(wanted, key=lambda each: each.environment.sort_key):
+    for software in sorted(wanted, key=lambda each: (each.parent is not None, each.name)):
         preferred = locks.get(software.parent, "") if software.parent else ""
         locks[software] = _resolve(software, "x86_64", preferred, log)
     for old in assets.LOCKS.glob("tf*.txt"):

@@ -8,7 +8,6 @@ workloads:
     function: build
     metric: accuracy    # any name that model.evaluate reports
     floor: 0.9          # the worst value that passes
-    tolerance: 0.03     # against plain Keras, and between versions
     epochs: 5
     batch_size: 64
     # requirements: ["scikit-learn==1.5.2"]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpu_matrix import report
 from gpu_matrix.errors import InputError
+from gpu_matrix.explain.evidence import Gatherer
 from gpu_matrix.formats.records import (
     SUMMARY_FILE,
     CellResult,
@@ -20,10 +21,13 @@ from gpu_matrix.formats.records import (
     load_summary,
 )
 from gpu_matrix.formats.stored import save
-from gpu_matrix.matrix.cells import Cell, Selection
+from gpu_matrix.matrix.cells import Cell, Matrix, Selection
+from gpu_matrix.results.computation import Evidence
 from gpu_matrix.results.verdict import judge
 from gpu_matrix.running import run_folder
 from gpu_matrix.running.expected import criteria_of, placeholder
+from gpu_matrix.running.lab import open_lab
+from gpu_matrix.running.options import LaunchOptions
 
 _SHARED_FOLDERS = (run_folder.BUILD_LOGS, run_folder.INITIAL_WEIGHTS, run_folder.EXPLANATIONS)
 
@@ -34,8 +38,17 @@ class Part:
     summary: Summary
 
 
-def merge(paths: Sequence[Path], selection: Selection, out: Path, require_gpu: bool) -> Summary:
-    """Judge the parts' results anew, against the cells that the matrix expects, and write `out`."""
+def merge(
+    paths: Sequence[Path],
+    selection: Selection,
+    out: Path,
+    require_gpu: bool,
+    replay: tuple[LaunchOptions, Matrix] | None = None,
+) -> Summary:
+    """Judge the parts' results anew, against the cells that the matrix expects, and write `out`.
+
+    With `replay`, pairs of cells that no one part held are replayed here.
+    """
     found = {path: _summaries_in(path, out) for path in paths}
     files = dict.fromkeys(file.resolve() for files in found.values() for file in files)
     parts = [Part(file.parent, load_summary(file)) for file in files]
@@ -53,12 +66,39 @@ def merge(paths: Sequence[Path], selection: Selection, out: Path, require_gpu: b
         )
         for cell in expected
     ]
-    summary = judge(run, results, criteria_of(expected))
+    run.rows_left_out = list(selection.rows_left_out)
+    with run_folder.hold(out):
+        _collect({cell_id: part for cell_id, (part, _) in chosen.items()}, parts, out)
+    evidence = _evidence(parts, expected, results, replay)
+    summary = judge(run, results, criteria_of(expected), evidence)
     _keep_what_the_parts_knew(summary, parts, results)
     for path in (path for path, files in found.items() if not files):
         _fail(summary, f"The part {path} is missing: there is no {SUMMARY_FILE} in it")
-    _write(summary, {cell_id: part for cell_id, (part, _) in chosen.items()}, parts, out)
+    with run_folder.hold(out):
+        save(summary, out / SUMMARY_FILE)
+        report.write_reports(summary, out)
     return summary
+
+
+def _evidence(
+    parts: Sequence[Part],
+    cells: Sequence[Cell],
+    results: Sequence[CellResult],
+    replay: tuple[LaunchOptions, Matrix] | None,
+) -> Evidence | None:
+    """None for parts from a release that replayed nothing."""
+    checks = [c for part in parts for c in part.summary.checks if c.kind == "computation"]
+    if not checks:
+        return None
+    found = (check.finding for check in checks if check.finding)
+    evidence = Evidence({(finding.cell_a, finding.cell_b): finding for finding in found})
+    if replay:
+        options, matrix = replay
+        evidence.accept = matrix.accept
+        by_id = {result.id: result for result in results}
+        with open_lab(options, matrix) as lab:
+            lab.run_untimed(Gatherer(lab, cells, by_id, evidence, print).lanes())
+    return evidence
 
 
 def _summaries_in(path: Path, out: Path) -> list[Path]:
@@ -162,12 +202,13 @@ def _keep_what_the_parts_knew(
     """Speed-ups against the same machine's baseline, and what `explain` found."""
     originals = {result.id: result for result in results}
     for cell in summary.cells:
-        cell.speedup, cell.efficiency = originals[cell.id].speedup, originals[cell.id].efficiency
+        for name in ("speedup", "speedup_interval", "efficiency"):
+            setattr(cell, name, getattr(originals[cell.id], name))
     findings = {
         tuple(check.cells): check.finding for part in parts for check in part.summary.checks
     }
     for check in summary.checks:
-        if not check.passed:
+        if not check.passed and not check.finding:
             check.finding = findings.get(tuple(check.cells))
 
 
@@ -177,27 +218,22 @@ def _fail(summary: Summary, message: str) -> None:
     summary.checks.append(Check(kind="ran", passed=False, message=message))
 
 
-def _write(summary: Summary, sources: dict[str, Part], parts: Sequence[Part], out: Path) -> None:
-    with run_folder.hold(out):
-        names = [
-            SUMMARY_FILE,
-            *report.FILES,
-            *_SHARED_FOLDERS,
-            *run_folder.cell_folders(out),
-            *sources,
-        ]
-        root = out.resolve()
-        for part in (part for part in parts if part.folder.is_relative_to(root)):
-            inside = part.folder.relative_to(root).parts
-            if not inside or inside[0] in names:
-                raise InputError(
-                    f"--out {out} would replace the part {part.folder}. Choose another."
-                )
-        run_folder.set_aside(out, names)
-        copies = [(part, name) for part in parts for name in _SHARED_FOLDERS]
-        copies += [(part, cell_id) for cell_id, part in sources.items()]
-        for part, name in copies:
-            if (part.folder / name).is_dir():
-                shutil.copytree(part.folder / name, out / name, symlinks=True, dirs_exist_ok=True)
-        save(summary, out / SUMMARY_FILE)
-        report.write_reports(summary, out)
+def _collect(sources: dict[str, Part], parts: Sequence[Part], out: Path) -> None:
+    names = [
+        SUMMARY_FILE,
+        *report.FILES,
+        *_SHARED_FOLDERS,
+        *run_folder.cell_folders(out),
+        *sources,
+    ]
+    root = out.resolve()
+    for part in (part for part in parts if part.folder.is_relative_to(root)):
+        inside = part.folder.relative_to(root).parts
+        if not inside or inside[0] in names:
+            raise InputError(f"--out {out} would replace the part {part.folder}. Choose another.")
+    run_folder.set_aside(out, names)
+    copies = [(part, name) for part in parts for name in _SHARED_FOLDERS]
+    copies += [(part, cell_id) for cell_id, part in sources.items()]
+    for part, name in copies:
+        if (part.folder / name).is_dir():
+            shutil.copytree(part.folder / name, out / name, symlinks=True, dirs_exist_ok=True)

@@ -6,26 +6,28 @@ from rich.console import Console
 
 from gpu_matrix import report
 from gpu_matrix.errors import ExitCode
-from gpu_matrix.explain.mismatches import explain_mismatches
+from gpu_matrix.explain.evidence import Gatherer
 from gpu_matrix.formats.records import SUMMARY_FILE, Summary
 from gpu_matrix.formats.stored import save
 from gpu_matrix.interrupts import uninterrupted
 from gpu_matrix.matrix.cells import select
 from gpu_matrix.matrix.file import find_matrix
 from gpu_matrix.report.terminal import print_summary
+from gpu_matrix.results.computation import Evidence
 from gpu_matrix.results.verdict import judge
 from gpu_matrix.running import progress, stages
 from gpu_matrix.running.expected import criteria_of
 from gpu_matrix.running.lab import open_lab
 from gpu_matrix.running.options import RunOptions
 from gpu_matrix.running.state import Run
+from gpu_matrix.running.wrapper_tests import wrapper_tests
 
 
 def run_matrix(args: RunOptions, console: Console) -> int:
     """Run the selected cells, write the reports, and return the exit code."""
     matrix = find_matrix(args.matrix)
     selection = select(matrix, args.profile, args.only)
-    summary = None
+    evidence = Evidence(accept=matrix.accept)
     with open_lab(args, matrix) as lab:
         for cell in selection.cells:
             lab.staged(cell)
@@ -38,15 +40,13 @@ def run_matrix(args: RunOptions, console: Console) -> int:
                 stages.skip_what_does_not_fit(run)
                 stages.build(run)
                 stages.train(run)
-                summary = explain_mismatches(lab, _judge(run), run.cells, display)
+                replays = Gatherer(lab, run.cells, run.results, evidence, display.doing).lanes()
+                lab.run_untimed([*replays, *wrapper_tests(run)])
         with uninterrupted():
-            summary = summary or _judge(run)
+            results = (run.results[cell.id] for cell in run.cells)
+            summary = judge(run.info, results, criteria_of(run.cells), evidence)
             _write(run, summary, console)
     return run.exit_code or (ExitCode.OK if summary.verdict == "pass" else ExitCode.FAILED)
-
-
-def _judge(run: Run) -> Summary:
-    return judge(run.info, (run.results[cell.id] for cell in run.cells), criteria_of(run.cells))
 
 
 def _write(run: Run, summary: Summary, console: Console) -> None:

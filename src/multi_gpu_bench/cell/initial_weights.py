@@ -6,6 +6,7 @@ Keras 2 and 3 list a model's weights in different orders, so they are paired by 
 import json
 from dataclasses import asdict
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -32,11 +33,17 @@ def save(model: keras.Model, path: Path) -> list[np.ndarray]:
 
 def load(model: keras.Model, path: Path) -> list[np.ndarray]:
     """Returns the weights in their stored order."""
-    with np.load(path) as archive:
-        index = json.loads(str(archive["index"]))
-        if index["format"] > FORMAT:
-            raise CellError("The initial weights were stored by a newer keras-multi-gpu.")
-        values = [archive[f"arr_{position}"] for position in range(len(index["weights"]))]
+    try:
+        with np.load(path) as archive:
+            index = json.loads(str(archive["index"]))
+            if index["format"] > FORMAT:
+                raise CellError("The initial weights were stored by a newer keras-multi-gpu.")
+            values = [archive[f"arr_{position}"] for position in range(len(index["weights"]))]
+    except (BadZipFile, EOFError, KeyError, OSError, ValueError) as error:
+        raise CellError(
+            f"The file {path.parent.name}/{path.name} is damaged ({error}). Put back a whole copy, "
+            "or run without --resume and --initial-weights to draw new weights."
+        ) from error
     layers = [
         LayerFacts(**facts | {"shapes": tuple(map(tuple, facts["shapes"]))})
         for facts in index["layers"]

@@ -10,6 +10,8 @@ SPEC_VARIABLE = "GPU_MATRIX_CELL"
 # Written in the cell's working directory.
 PROGRESS_FILE = "progress.txt"
 INITIAL_WEIGHTS_FILE = "initial-weights.npz"
+# Read there.
+TASKS_FILE = "tasks.json"
 
 
 class CellError(Exception):

@@ -1,72 +1,191 @@
-"""One cell's training run, an epoch at a time, and what is recorded about it."""
+"""One cell's training run, and what is recorded about it."""
 
 import math
 import resource
 import sys
 import time
+import warnings
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from multi_gpu import to_multi_gpu, weights_sha256
+import numpy as np
+
+from multi_gpu import UnsplitWarning, to_multi_gpu, weights_sha256
+from multi_gpu.compat import backing_variable, keras, state_variables
+from multi_gpu.compat.types import Callback
+from multi_gpu_bench.cell import health
 from multi_gpu_bench.cell.setup import describe_machine, set_up
 from multi_gpu_bench.cell.spec import INITIAL_WEIGHTS_FILE, CellError, CellSpec, report_progress
-from multi_gpu_bench.cell.workloads import load_workload
+from multi_gpu_bench.cell.spread import measure_spread
+from multi_gpu_bench.cell.timing import ENOUGH_TURNS, Timer
+from multi_gpu_bench.cell.workloads import Workload, load_workload
+
+_MOST_EXTRA_SECONDS = 20
+_NUDGES = {"float16": 1e-3, "bfloat16": 8e-3}
+_FLOAT32_NUDGE = 4e-6
+
+
+class _Trainee:
+    """A fresh copy of the workload, with the handle that the cell trains it through."""
+
+    def __init__(self, spec: CellSpec, workload: Workload) -> None:
+        self.workload = workload
+        plain = workload.model
+        self.model = plain if spec.plain else to_multi_gpu(plain, spec.gpus, shards=spec.shards)
+        self.batches, self._shuffle_for = workload.shuffled()
+        self._metric = spec.workload.metric
+
+    def fit(self, epochs: range, callbacks: list[Callback], verbose: int = 2) -> Any:
+        """One `fit`, as a user's callbacks expect."""
+        options = dict(self.workload.fit_options)
+        if "validation_data" in options:
+            options["validation_data"] = self.workload.dataset(options["validation_data"])
+        # At an epoch's end, as Keras may start to read before it begins the next.
+        shuffle = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda epoch, _: self._shuffle_for(epoch + 1)
+        )
+        self._shuffle_for(epochs.start)
+        options["callbacks"] = [*options.get("callbacks", ()), *callbacks, shuffle]
+        return self.model.fit(
+            self.batches,
+            initial_epoch=epochs.start,
+            epochs=epochs.stop,
+            shuffle=False,
+            verbose=verbose,
+            **options,
+        )
+
+    def evaluate(self) -> dict[str, Any]:
+        batches = self.workload.dataset(self.workload.test)
+        scores: dict[str, Any] = self.model.evaluate(batches, return_dict=True, verbose=2)
+        if self._metric not in scores:
+            raise CellError(
+                f"The model has no metric {self._metric!r}. It has: {', '.join(scores)}."
+            )
+        return scores
 
 
 class Training:
     def __init__(self, spec: CellSpec) -> None:
         set_up(spec)
         self._spec = spec
-        self._workload = load_workload(spec)
-        model = self._workload.model
+        workload = load_workload(spec)
         if spec.initial_weights is None:
-            self._workload.save_weights(Path(INITIAL_WEIGHTS_FILE))
+            workload.save_weights(Path(INITIAL_WEIGHTS_FILE))
         self._provenance = {
-            "data_sha256": self._workload.data_sha256(),
-            "initial_weights_sha256": self._workload.weights_sha256,
+            "data_sha256": workload.data_sha256(),
+            "initial_weights_sha256": workload.weights_sha256,
+            "drawn_weights_sha256": workload.drawn_sha256,
             "seed": spec.seed,
         }
-        self._model = model if spec.plain else to_multi_gpu(model, spec.gpus, shards=spec.shards)
+        self._trainee = _Trainee(spec, workload)
+        self._trained = health.trained_weights(workload.model)
+        self._start = health.fingerprint(self._trained)
+        self._watch = health.FiniteWatch(workload.model, every_step=False)
+        self._timer = Timer(in_step=spec.workers > 1)
         self._history: dict[str, list[float | None]] = defaultdict(list)
-        self._seconds: list[float] = []
-        self._batches: Any = None
+        self._unsplit: list[str] = []
+
+    @property
+    def epoch_seconds(self) -> list[float]:
+        return self._timer.epoch_seconds
 
     def prepare_epoch(self) -> None:
         """The part of an epoch that is not timed."""
-        epoch = len(self._seconds)
-        report_progress(f"epoch {epoch + 1}/{self._spec.epochs}")
-        self._batches = self._workload.dataset(self._workload.epoch(epoch))
+        report_progress(f"epoch {len(self.epoch_seconds) + 1}/{self._spec.epochs}")
 
     def train_epoch(self) -> None:
-        epoch, start = len(self._seconds), time.perf_counter()
-        fitted = self._model.fit(
-            self._batches, initial_epoch=epoch, epochs=epoch + 1, shuffle=False, verbose=2
-        )
-        self._seconds.append(time.perf_counter() - start)
+        self.train(1)
+
+    def train(self, epochs: int) -> None:
+        """Train for this many more epochs, unless a callback stops it."""
+        first = len(self.epoch_seconds)
+        prepare = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: self.prepare_epoch())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UnsplitWarning)
+            callbacks = [prepare, self._timer, self._watch]
+            fitted = self._trainee.fit(range(first, first + epochs), callbacks)
+        for each in {str(each.message): each for each in caught}.values():
+            warnings.showwarning(each.message, each.category, each.filename, each.lineno)
+        self._unsplit += [str(w.message) for w in caught if issubclass(w.category, UnsplitWarning)]
         for name, values in fitted.history.items():
-            self._history[name].append(_finite(values[-1]))
+            self._history[name] += map(_finite, values)
 
     def finish(self) -> dict[str, Any]:
-        """Evaluate on the test data. The keys are fields of the host's `CellResult`."""
+        """Evaluate on the test data. The keys are fields of the host's `CellResult`.
+
+        `problem`, if it is not None, says why the training counts for nothing.
+        """
         report_progress("evaluating")
-        batches = self._workload.dataset(self._workload.test)
-        scores = self._model.evaluate(batches, return_dict=True, verbose=2)
-        metric = self._spec.workload.metric
-        if metric not in scores:
-            raise CellError(f"The model has no metric {metric!r}. It has: {', '.join(scores)}.")
+        spec, trainee = self._spec, self._trainee
+        scores = trainee.evaluate()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return {
-            "simulated": self._spec.simulated,
-            "first_epoch_seconds": self._seconds[0],
-            "epoch_seconds": self._seconds[1:],
+        facts = {
+            "simulated": spec.simulated,
+            "first_epoch_seconds": self.epoch_seconds[0],
+            "epoch_seconds": self.epoch_seconds[1:],
             "history": dict(self._history),
-            "metric": metric,
-            "accuracy": _finite(scores[metric]),
-            "weights_sha256": weights_sha256(self._workload.model),
+            "metric": spec.workload.metric,
+            "accuracy": _finite(scores[spec.workload.metric]),
+            "weights_sha256": weights_sha256(trainee.workload.model),
             "peak_memory_bytes": peak if sys.platform == "darwin" else peak * 1024,
             "provenance": {**self._provenance, **describe_machine()},
+            "problem": self._problem(scores),
         }
+        if not facts["problem"]:
+            facts["turns"] = self._enough_turns()
+            if spec.gpus * spec.workers > 1:
+                batch = next(iter(trainee.batches))
+                facts["spread"] = measure_spread(trainee.model, batch, self._unsplit)._asdict()
+        return facts
+
+    def _problem(self, scores: dict[str, Any]) -> str | None:
+        if self._watch.problem:
+            return self._first_step_not_finite() or self._watch.problem
+        if health.fingerprint(self._trained) == self._start:
+            return "its weights never moved: is the learning rate zero, or every layer frozen?"
+        metric = self._spec.workload.metric
+        broken = [metric] if _finite(scores[metric]) is None else health.losses_not_finite(scores)
+        return f"the test {broken[0]} is not a finite number" if broken else None
+
+    def _first_step_not_finite(self) -> str | None:
+        """Training is deterministic, so a second run can look after every step."""
+        report_progress("finding the first step that is not finite")
+        again = _Trainee(self._spec, load_workload(self._spec))
+        watch = health.FiniteWatch(again.workload.model, every_step=True)
+        again.fit(range(len(self.epoch_seconds)), [watch])
+        return watch.problem
+
+    def _enough_turns(self) -> list[dict[str, float]]:
+        """A short run goes on for its timing alone, once its weights have been hashed."""
+        deadline = time.monotonic() + _MOST_EXTRA_SECONDS * (self._spec.workers == 1)
+        self._timer.only_for_turns = True
+        while len(self._timer.turns) < ENOUGH_TURNS and time.monotonic() < deadline:
+            report_progress("timing")
+            self._trainee.fit(range(self._spec.epochs), [self._timer], verbose=0)
+        return self._timer.turns
+
+
+def train_perturbed(spec: CellSpec, trial: int) -> float | None:
+    """The metric with weights off by a rounding error, other random draws and another row order."""
+    workload = load_workload(spec)
+    workload.seed = int(np.random.SeedSequence([spec.seed, trial]).generate_state(1)[0] >> 1)
+    keras.utils.set_random_seed(workload.seed)
+    random = np.random.default_rng(workload.seed)
+    dtypes = {layer.compute_dtype for layer in workload.model.layers}
+    size = max(_NUDGES.get(dtype, _FLOAT32_NUDGE) for dtype in {*dtypes, "float32"})
+    for variable in map(backing_variable, workload.model.trainable_weights):
+        value = variable.numpy()
+        variable.assign((value * random.normal(1, size, value.shape)).astype(value.dtype))
+    for name, variable in state_variables(workload.model).items():
+        if name.startswith("seeds/"):
+            variable.assign(
+                random.integers(2**30, size=variable.shape).astype(variable.numpy().dtype)
+            )
+    trainee = _Trainee(spec, workload)
+    trainee.fit(range(spec.epochs), [])
+    return _finite(trainee.evaluate()[spec.workload.metric])
 
 
 def _finite(value: Any) -> float | None:

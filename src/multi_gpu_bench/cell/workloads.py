@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,6 +22,7 @@ from multi_gpu_bench.datasets.steady_input import without_autotuning
 Data: TypeAlias = tuple[Any, ...] | tf.data.Dataset
 
 _CONTRACT = "(model, train, test), where the data are (x, y) arrays or a batched tf.data.Dataset"
+_FIT_OPTIONS = ("callbacks", "class_weight", "validation_data", "validation_freq")
 
 
 @dataclass
@@ -32,13 +33,46 @@ class Workload:
     batch_size: int
     seed: int
     weights_sha256: str | None = None  # of the stored initial weights
+    fit_options: dict[str, Any] = field(default_factory=dict)  # some of _FIT_OPTIONS
+    drawn_sha256: str | None = None  # of the weights that this cell's own initializers gave
+
+    @property
+    def steps_per_epoch(self) -> int:
+        if not isinstance(self.train, tf.data.Dataset):
+            return -(-_rows(self.train) // self.batch_size)
+        known = int(self.train.cardinality())
+        return known if known >= 0 else sum(1 for _ in self.train)
+
+    def order(self, epoch: int) -> np.ndarray | None:
+        """Arrays are shuffled by the seed alone, not by Keras. None where the order is given."""
+        if isinstance(self.train, tf.data.Dataset) or _is_stateful(self.model):
+            return None
+        return np.random.RandomState([self.seed, epoch]).permutation(_rows(self.train))
 
     def epoch(self, index: int) -> Data:
-        """One epoch's training data. Arrays are shuffled by the seed alone, not by Keras."""
-        if isinstance(self.train, tf.data.Dataset) or _is_stateful(self.model):
-            return self.train
-        order = np.random.RandomState([self.seed, index]).permutation(_rows(self.train))
-        return _take(self.train, order)
+        """One epoch's training data."""
+        order = self.order(index)
+        return self.train if order is None else _take(self.train, order)
+
+    def shuffled(self) -> tuple[tf.data.Dataset, Callable[[int], None]]:
+        """Training batches for one `fit` of many epochs, and a function to call before each."""
+        first = self.order(0)
+        if first is None:
+            return self.dataset(self.train), lambda epoch: None
+        with tf.device("CPU:0"):
+            order = tf.Variable(first, trainable=False)
+            arrays = tf.nest.map_structure(_on_each(tf.constant), _as_keras_reads(self.train))
+
+        def batches_of_rows(_: tf.Tensor) -> tf.data.Dataset:
+            rows = tf.data.Dataset.from_tensor_slices(order.read_value())
+            return rows.batch(self.batch_size, drop_remainder=len(first) % self.batch_size == 0)
+
+        def look_up(rows: tf.Tensor) -> Any:
+            return tf.nest.map_structure(_on_each(lambda array: tf.gather(array, rows)), arrays)
+
+        batches = tf.data.Dataset.range(1).flat_map(batches_of_rows).map(look_up)
+        batches = batches.apply(tf.data.experimental.assert_cardinality(self.steps_per_epoch))
+        return without_autotuning(batches.prefetch(2)), lambda e: order.assign(self.order(e))
 
     def batches(self, epoch: int) -> Iterator[Any]:
         """The same epoch as NumPy batches."""
@@ -58,7 +92,8 @@ class Workload:
         return without_autotuning(data)
 
     def data_sha256(self) -> str:
-        return hash_arrays(array for data in (self.train, self.test) for array in _arrays(data))
+        parts = (self.train, self.test, self.fit_options.get("validation_data", ()))
+        return hash_arrays(array for data in parts for array in _arrays(data))
 
     def save_weights(self, path: Path) -> None:
         self.weights_sha256 = hash_arrays(initial_weights.save(self.model, path))
@@ -73,7 +108,7 @@ def load_workload(spec: CellSpec) -> Workload:
     name = f"{Path(spec.workload.file).name if spec.workload.file else spec.workload.module}"
     name += f":{spec.workload.function}"
     given = _call(_find_function(spec.workload, name), spec)
-    if not (isinstance(given, tuple | list) and len(given) == 3):
+    if not (isinstance(given, tuple | list) and len(given) in (3, 4)):
         raise CellError(f"{name} must return {_CONTRACT}.")
     model = given[0]
     if not isinstance(model, keras.Model):
@@ -87,9 +122,12 @@ def load_workload(spec: CellSpec) -> Workload:
     if spec.train_rows is not None:
         train = _first_rows(train, spec.train_rows, spec.batch_size)
     workload = Workload(model, train, test, spec.batch_size, spec.seed)
+    workload.fit_options = _fit_options(given[3] if len(given) > 3 else {}, name)
     if not model.built:
         batch = next(workload.batches(0))
         model(tf.nest.map_structure(tf.constant, batch[0] if isinstance(batch, tuple) else batch))
+    # Sorted, as versions list the weights in different orders.
+    workload.drawn_sha256 = hash_arrays(sorted(hash_arrays([each]) for each in model.get_weights()))
     if spec.initial_weights:
         workload.load_weights(Path(spec.initial_weights))
     return workload
@@ -133,6 +171,22 @@ def _call(function: Callable[..., Any], spec: CellSpec) -> Any:
     return function(**{name: value for name, value in offered.items() if name in parameters})
 
 
+def _fit_options(given: Any, name: str) -> dict[str, Any]:
+    if not isinstance(given, dict) or not set(given) <= set(_FIT_OPTIONS):
+        found = f"the keys {list(given)}" if isinstance(given, dict) else type(given).__name__
+        raise CellError(
+            f"The fourth value of {name} must be a dict with some of the keys "
+            f"{', '.join(_FIT_OPTIONS)}, not {found}."
+        )
+    options = {key: value for key, value in given.items() if value is not None}
+    if "callbacks" in options:
+        listed = getattr(options["callbacks"], "callbacks", options["callbacks"])
+        options["callbacks"] = tf.nest.flatten(listed)
+    if "validation_data" in options:
+        options["validation_data"] = _as_data(options["validation_data"], name)
+    return options
+
+
 def _as_data(data: Any, name: str) -> Data:
     if isinstance(data, tf.data.Dataset):
         if data.cardinality() == tf.data.INFINITE_CARDINALITY:
@@ -140,7 +194,7 @@ def _as_data(data: Any, name: str) -> Data:
         return data
     if not (isinstance(data, tuple | list) and 1 <= len(data) <= 3):
         raise CellError(f"{name} must return {_CONTRACT}.")
-    arrays = tf.nest.map_structure(lambda a: a if a is None else np.asarray(a), tuple(data))
+    arrays = tf.nest.map_structure(_on_each(np.asarray), tuple(data))
     rows = {array.shape[:1] for array in _arrays(arrays)}
     if len(rows) != 1 or rows & {(), (0,)}:
         shapes = ", ".join(str(array.shape) for array in _arrays(arrays)[:6])
@@ -169,7 +223,12 @@ def _rows(data: Data) -> int:
 
 
 def _take(data: Data, rows: slice | np.ndarray) -> Data:
-    return tf.nest.map_structure(lambda array: array if array is None else array[rows], data)
+    return tf.nest.map_structure(_on_each(lambda array: array[rows]), data)
+
+
+def _on_each(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For `tf.nest.map_structure` over data that may leave a part out."""
+    return lambda array: None if array is None else function(array)
 
 
 def _first_rows(data: Data, rows: int, batch_size: int) -> Data:

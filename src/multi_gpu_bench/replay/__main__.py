@@ -1,84 +1,97 @@
-"""What `gpu-matrix explain` runs in a cell. The working directory holds the recording."""
+"""What a replay runs in a cell. The working directory holds the recording."""
 
 import argparse
+import json
+import multiprocessing
+import os
 import platform
-from collections.abc import Iterator
+import sys
+import traceback
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 import multi_gpu
-from multi_gpu.compat import keras
 from multi_gpu_bench.cell.setup import package_versions, set_up
-from multi_gpu_bench.cell.spec import CellError, CellSpec, read_spec
-from multi_gpu_bench.cell.workloads import Workload, load_workload
+from multi_gpu_bench.cell.spec import TASKS_FILE, CellError, CellSpec, read_spec
+from multi_gpu_bench.cell.training import train_perturbed
 from multi_gpu_bench.replay import storage
 from multi_gpu_bench.replay.follow import follow
 from multi_gpu_bench.replay.record import record
 from multi_gpu_bench.replay.sites import ReplayError
-from multi_gpu_bench.replay.stepper import Subject
+from multi_gpu_bench.replay.subjects import subject_of
 
 
 def main() -> int:
+    args = _parse(sys.argv[1:])
+    if args.role != "tasks":
+        return _play(args, None, Path.cwd(), Path.cwd())
+    # A fork is as clean as a new process, since nothing has run yet, and need not import again.
+    for task in json.loads(Path(TASKS_FILE).read_bytes()):
+        child = multiprocessing.get_context("fork").Process(target=_do, args=(task,))
+        child.start()
+        child.join()
+        Path(task["output"], "exit.json").write_text(json.dumps(child.exitcode))
+    return 0
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m multi_gpu_bench.replay", description=__doc__)
     roles = parser.add_subparsers(dest="role", required=True)
     recording = roles.add_parser("record")
     for option in ("--first-step", "--last-step", "--max-bytes"):
         recording.add_argument(option, type=int, required=True)
+    recording.add_argument("--brief", action="store_true")
+    recording.add_argument("--no-initializers", action="store_true")
+    recording.add_argument("--history", type=json.loads)
     roles.add_parser("follow")
-    args = parser.parse_args()
+    roles.add_parser("rerun").add_argument("--trial", type=int, required=True)
+    roles.add_parser("tasks", help=f"several of the others, as {TASKS_FILE} lists them")
+    return parser.parse_args(arguments)
 
-    folder = Path.cwd()
-    packages = {"python": platform.python_version()} | package_versions()
-    problem = None
+
+def _do(task: dict[str, Any]) -> None:
+    spec = replace(read_spec(), **task["cell"])
+    if spec.simulated:
+        multi_gpu.simulate_devices(spec.gpus)
+    else:
+        tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[: spec.gpus], "GPU")
+    recording, output = Path(task["recording"]).resolve(), Path(task["output"]).resolve()
+    os.chdir(output)
+    print(f"{spec.id}: {task['arguments'][0]}", flush=True)
+    sys.exit(_play(_parse(task["arguments"]), spec, recording, output))
+
+
+def _play(
+    args: argparse.Namespace,
+    spec: CellSpec | None,
+    recording: Path,
+    output: Path,
+) -> int:
+    reply: dict[str, Any] = {"packages": {"python": platform.python_version()} | package_versions()}
     try:
-        spec = read_spec()
+        spec = spec or read_spec()
         set_up(spec)
-        if args.role == "record":
-            record(subject_of(spec), folder, args.first_step, args.last_step, args.max_bytes)
+        if args.role == "rerun":
+            reply["metric_value"] = train_perturbed(spec, args.trial)
+        elif args.role == "follow":
+            follow(subject_of(spec), recording, output)
         else:
-            follow(subject_of(spec), folder)
+            subject = subject_of(spec)
+            if args.no_initializers:
+                subject = replace(subject, initial_values=())
+            steps = args.first_step, args.last_step
+            record(subject, recording, *steps, args.max_bytes, args.brief, args.history)
     except (CellError, ReplayError) as error:
-        problem = str(error)
-    storage.write_json(folder / f"{args.role}.json", {"packages": packages, "error": problem})
-    return 1 if problem else 0
-
-
-def subject_of(spec: CellSpec) -> Subject:
-    workload = load_workload(spec)
-
-    def batches(seed_offset: int) -> Iterator[Any]:
-        if not seed_offset:
-            return _batches(workload)
-        return _batches(load_workload(replace(spec, seed=spec.seed + seed_offset)))
-
-    wrap = partial(multi_gpu.to_multi_gpu, n_gpus=spec.gpus, shards=spec.shards)
-    return Subject(workload.model, batches, None if spec.plain else wrap)
-
-
-def _batches(workload: Workload) -> Iterator[Any]:
-    for epoch in count():
-        data = workload.epoch(epoch)
-        if isinstance(data, tf.data.Dataset):
-            batches = iter(data)
-        else:
-            batches = map(partial(tf.nest.map_structure, _as_tensor), workload.batches(epoch))
-        first = next(batches, None)
-        if first is None:
-            raise ReplayError("The workload has no training data.")
-        yield first
-        yield from batches
-
-
-def _as_tensor(array: Any) -> tf.Tensor | None:
-    """As `fit` converts an array."""
-    if array is None:
-        return None
-    return tf.constant(array.astype(keras.backend.floatx()) if array.dtype.kind == "f" else array)
+        reply["error"] = str(error)
+    except Exception as error:
+        traceback.print_exc()
+        reply["error"] = f"{type(error).__name__}: {error}"[:1000]
+    storage.write_json(output / f"{args.role}.json", reply)
+    return 1 if "error" in reply else 0
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What the following cell has seen at each site. The host draws the conclusions."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -61,6 +62,7 @@ class _Observed:
     random: bool = False
     comparable: bool = True
     draws: list[dict[str, Any]] = field(default_factory=list)
+    moments: Sequence[dict[str, Any]] = ()
 
 
 class Evidence:
@@ -93,6 +95,30 @@ class Evidence:
         observed = self._sites[site.key]
         observed.first_difference = _earlier(observed.first_difference, _measure(step, site, ours))
 
+    def add(
+        self,
+        site: Site,
+        step: int,
+        theirs: np.ndarray,
+        ours: np.ndarray,
+        random: bool = False,
+        moments: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        """Note a difference that was found outside the replayed steps."""
+        gap = _gap(step, theirs, ours, rounding.magnitude(theirs))
+        self._sites[site.key] = _Observed(site, None, gap, random, moments=moments)
+
+    def add_failure(self, site: Site, error: Exception) -> None:
+        gap = _Gap(0, None, 0.0, f"only the second cell fails, with {error!r:.300}")
+        self._sites[site.key] = _Observed(site, None, gap)
+
+    def explain(self, site: Site, detail: str) -> None:
+        """Say why a site differs, which then is more than another random stream."""
+        observed = self._sites[site.key]
+        if observed.first_difference is not None:
+            observed.first_difference.detail = detail
+            observed.random = False
+
     def mark_random(self, site: Site) -> None:
         self._sites[site.key].random = True
 
@@ -118,16 +144,21 @@ class Evidence:
                 "first_rounding": seen.first_rounding and asdict(seen.first_rounding),
                 "first_difference": seen.first_difference and asdict(seen.first_difference),
                 "draws": seen.draws,
+                "moments": list(seen.moments),
             }
             for seen in self._sites.values()
         ]
 
 
 def _measure(step: Step, site: Site, ours: np.ndarray) -> _Gap:
-    largest = float(rounding.gap(step.theirs[site.key], ours).max())
+    return _gap(step.number, step.theirs[site.key], ours, step.scale(site))
+
+
+def _gap(number: int, theirs: np.ndarray, ours: np.ndarray, scale: float) -> _Gap:
+    largest = float(rounding.gap(theirs, ours).max())
     if np.isfinite(largest):
-        return _Gap(step.number, largest, step.scale(site))
-    return _Gap(step.number, None, step.scale(site), "only one of the two is finite")
+        return _Gap(number, largest, scale)
+    return _Gap(number, None, scale, "only one of the two is finite")
 
 
 def _earlier(known: _Gap | None, new: _Gap) -> _Gap:

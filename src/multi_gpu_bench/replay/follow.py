@@ -9,31 +9,38 @@ from typing import Any
 import numpy as np
 
 from multi_gpu_bench.replay import rounding, storage
+from multi_gpu_bench.replay.data_draws import is_another_draw
 from multi_gpu_bench.replay.evidence import Evidence, Step
-from multi_gpu_bench.replay.sites import Site, Stage, Values
+from multi_gpu_bench.replay.initial import InitialWeights
+from multi_gpu_bench.replay.record import later_steps
+from multi_gpu_bench.replay.rehearsal import Rehearsal
+from multi_gpu_bench.replay.sites import Activity, Site, Stage, Values
 from multi_gpu_bench.replay.stepper import (
     Snapshot,
     Stepper,
     Subject,
     batch_values,
-    first_rows,
+    cut_batches,
     recorded_batch,
 )
 
 REDRAWS = 5
+# Before a site is called different: enough for a layer that acts on one batch in five.
+_LAST_REDRAWS = 40
 _NUDGE_ROUNDS = 4
 # A gradient this much nearer to the record than any redraw is has the record's random numbers.
 _SAME_DRAW = 0.01
 
 
-def follow(subject: Subject, folder: Path) -> None:
-    """Compare this cell with the recording in `folder`, and write the comparison there."""
+def follow(subject: Subject, folder: Path, output: Path | None = None) -> None:
+    """Compare this cell with the recording in `folder`. Write the result there, or in `output`."""
     follower = _Follower(subject, folder)
     # Every step runs once before any runs again, as a rerun moves TensorFlow's random ops on.
     visits = list(follower.first_pass())
     for visit in sorted(visits, key=lambda visit: not visit.suspects):
         follower.examine(visit)
-    storage.write_json(folder / storage.COMPARISON_FILE, follower.report())
+    follower.compare_the_rest()
+    storage.write_json((output or folder) / storage.COMPARISON_FILE, follower.report())
 
 
 @dataclass
@@ -44,6 +51,7 @@ class _Visit:
     batch: Any
     own_state: Snapshot  # what the recording does not set: seeds, counters
     sites: list[Site]
+    activity: Activity
     suspects: Values = field(default_factory=dict)  # this cell's values, where they are far off
 
 
@@ -54,34 +62,58 @@ class _Follower:
         self._manifest = manifest = storage.read_manifest(folder)
         batches = subject.batches(0)
         first = next(batches)
-        self._batches = (first_rows(batch, manifest.rows) for batch in chain([first], batches))
+        self._batches = cut_batches(chain([first], batches), manifest.rows)
+        self._first_batch = first
         self._stepper = Stepper(
             subject, first, manifest.layers, manifest.variables, set(manifest.keys)
         )
         self._evidence = Evidence()
         self._random = np.random.default_rng(manifest.first_step)
+        self._not_compared = list(manifest.not_compared)
+        self._unreached = dict.fromkeys(manifest.keys)
+        self._only_ours: dict[str, None] = {}
 
     def first_pass(self) -> Iterator[_Visit]:
         stepper, manifest = self._stepper, self._manifest
         for batch in islice(self._batches, manifest.first_step - 1):
             stepper.run(batch)
+        stepper.reset_metrics()
         numbers = range(manifest.first_step, manifest.last_step + 1)
         for number, own_batch in zip(numbers, self._batches, strict=False):
-            step = self._read(number)
-            batch = recorded_batch(step.theirs, own_batch)
-            stepper.load(step.before)  # an optimizer that the trace builds may copy the weights
-            stepper.prepare(batch)
-            stepper.load(step.before)
-            own_state = stepper.snapshot(but=step.before)
-            ours = stepper.run(batch, step.theirs) | batch_values(own_batch)
-            sites = [site for site in stepper.sites(ours) if site.key in step.theirs]
-            step.epsilon = max(step.epsilon, stepper.epsilon)
-            suspects = {
-                site.key: ours[site.key]
-                for site in sites
-                if not self._evidence.settle(step, site, ours[site.key])
-            }
-            yield _Visit(number, batch, own_state, sites, suspects)
+            if not manifest.running_metrics:
+                stepper.reset_metrics()
+            yield self._visit(number, own_batch, Activity.TRAIN)
+        stepper.reset_metrics()
+        later = later_steps(self._subject, manifest.rows)[: len(manifest.later_steps)]
+        for number, (activity, own_batch) in enumerate(later, manifest.last_step + 1):
+            try:
+                yield self._visit(number, own_batch, activity)
+            except Exception as error:
+                site = Site(activity, Stage.FIT, f"call of {activity.subject}", [activity.subject])
+                self._evidence.add_failure(site, error)
+                return
+
+    def _visit(self, number: int, own_batch: Any, activity: Activity) -> _Visit:
+        stepper, step = self._stepper, self._read(number)
+        batch = recorded_batch(step.theirs, own_batch)
+        stepper.load(step.before)  # an optimizer that the trace builds may copy the weights
+        stepper.prepare(batch, activity)
+        stepper.load(step.before)
+        own_state = stepper.snapshot(but=step.before)
+        ours = stepper.run(batch, step.theirs, activity) | batch_values(own_batch)
+        every_site = stepper.sites(ours)
+        sites = [site for site in every_site if site.key in step.theirs]
+        for site in every_site:
+            self._unreached.pop(site.key, None)
+            if site.stage is Stage.METRIC and site.key not in step.theirs:
+                self._only_ours[site.key] = None
+        step.epsilon = max(step.epsilon, stepper.epsilon)
+        suspects = {
+            site.key: ours[site.key]
+            for site in sites
+            if not self._evidence.settle(step, site, ours[site.key])
+        }
+        return _Visit(number, batch, own_state, sites, activity, suspects)
 
     def examine(self, visit: _Visit) -> None:
         """Find out whether each suspect is random, sensitive to rounding, or plainly different."""
@@ -98,13 +130,32 @@ class _Follower:
         for site in suspects:
             if site.stage is Stage.BATCH:
                 evidence.differs(step, site, visit.suspects[site.key])
-                if self._batches_are_random(visit.number, site, visit.suspects[site.key]):
+                if is_another_draw(self._subject, step, site.key, visit.suspects):
                     evidence.mark_random(site)
         suspects = [site for site in suspects if site.stage is not Stage.BATCH]
         sites = {site.key: site for site in suspects + random if site.stage is not Stage.BATCH}
         if sites:
             self._redraw(visit, step, list(sites.values()))
             self._nudge(visit, step, [site for site in suspects if not evidence.is_random(site)])
+        masked = self._manifest.masked
+        for site in suspects:
+            if masked is not None and site.masked != (site.key in masked):
+                which = "second" if site.masked else "first"
+                evidence.explain(site, f"only in the {which} cell is the layer given a mask")
+
+    def compare_the_rest(self) -> None:
+        """The initial weights, and the rehearsal of `fit`."""
+        subject, stepper, manifest = self._subject, self._stepper, self._manifest
+        if manifest.initial and subject.initial_values:
+            initial = InitialWeights(stepper.inventory, subject.initial_values)
+            samples = storage.read_step(self._folder, storage.INITIAL)
+            self._not_compared += initial.compare(manifest.initial, samples, self._evidence)
+        if manifest.histories is not None and subject.fit_plan is not None:
+            stepper.load(storage.read_step(self._folder, manifest.last_step))
+            keys = [facts.key for facts in manifest.variables if facts.key.startswith("weight")]
+            rehearsal = Rehearsal(stepper, subject.fit_plan, self._first_batch, keys)
+            theirs = storage.read_step(self._folder, storage.FIT)
+            rehearsal.compare(manifest.histories, theirs, self._evidence)
 
     def report(self) -> dict[str, Any]:
         manifest, inventory = self._manifest, self._stepper.inventory
@@ -118,7 +169,18 @@ class _Follower:
             "only_in_a": [asdict(facts) for key, facts in theirs.items() if key not in ours],
             "only_in_b": [asdict(facts) for key, facts in ours.items() if key not in theirs],
             "sites": self._evidence.report(),
+            "not_compared": [*self._not_compared, *self._unpaired()],
         }
+
+    def _unpaired(self) -> Iterator[str]:
+        for which, keys in (("first", self._unreached), ("second", self._only_ours)):
+            if logs := [key.removeprefix("metric ") for key in keys if key.startswith("metric ")]:
+                yield f"only the {which} cell logs {', '.join(logs)}"
+        ours = {entry.facts.key: entry.facts.name for entry in self._stepper.inventory.layers}
+        theirs = {facts.key: facts.name for facts in self._manifest.layers}
+        for which, has, lacks in (("first", theirs, ours), ("second", ours, theirs)):
+            if names := [name for key, name in has.items() if key not in lacks]:
+                yield f"only the {which} cell has the layers {', '.join(names[:5])}"
 
     def _redraw(self, visit: _Visit, step: Step, sites: list[Site]) -> None:
         draws: dict[str, list[np.ndarray]] = {site.key: [] for site in sites}
@@ -152,6 +214,11 @@ class _Follower:
                     self._evidence.rounds(step, site, ours)
                 else:
                     self._evidence.differs(step, site, ours)
+                    always_new = len({other.tobytes() for other in drawn}) == REDRAWS
+                    if always_new and site.key in self._manifest.steady:
+                        self._evidence.explain(
+                            site, "only the second cell draws random numbers here"
+                        )
 
     def _nudge(self, visit: _Visit, step: Step, sites: list[Site]) -> None:
         if not sites:
@@ -179,15 +246,23 @@ class _Follower:
                 return
         for site in sites:
             self._evidence.differs(step, site, visit.suspects[site.key])
+        if self._stepper.draws:
+            self._find_rare_draws(visit, step, sites, base)
+
+    def _find_rare_draws(self, visit: _Visit, step: Step, sites: list[Site], base: Values) -> None:
+        for _ in range(_LAST_REDRAWS):
+            values = self._rerun(visit, step.before, step.theirs, reseed=True)
+            for site in sites:
+                if not step.is_near(site, base[site.key], values[site.key]):
+                    self._evidence.mark_random(site)
 
     def _nudges(self, visit: _Visit, step: Step) -> tuple[Values, Values]:
         """Small changes to the weights, and to the values that the probes put in."""
         weights, offers = {}, {}
+        for key in (facts.key for facts in self._manifest.variables if facts.trainable):
+            weights[key] = rounding.nudge(step.before[key], step.epsilon, self._random)
         for site in visit.sites:
-            if site.stage is Stage.UPDATE:
-                change = rounding.nudge(step.before[site.key], step.epsilon, self._random)
-                weights[site.key] = change
-            elif site.stage in (Stage.LAYER, Stage.GRADIENT):
+            if site.stage in (Stage.LAYER, Stage.GRADIENT):
                 # The optimizer gets its gradients exactly, and works in the weights' precision.
                 epsilon = rounding.FLOAT32_EPSILON if site.of_weight else step.epsilon
                 value = step.theirs[site.key]
@@ -197,19 +272,14 @@ class _Follower:
     def _rerun(self, visit: _Visit, before: Values, offers: Values, reseed: bool = False) -> Values:
         self._stepper.restore(visit.own_state, self._random if reseed else None)
         self._stepper.load(before)
-        return self._stepper.run(visit.batch, offers)
-
-    def _batches_are_random(self, number: int, site: Site, ours: np.ndarray) -> bool:
-        other = next(islice(self._subject.batches(1), number - 1, None))
-        return not np.array_equal(
-            batch_values(first_rows(other, self._manifest.rows))[site.key], ours
-        )
+        return self._stepper.run(visit.batch, offers, visit.activity)
 
     def _read(self, number: int) -> Step:
         keys = {facts.key for facts in self._manifest.variables}
-        before = storage.read_step(self._folder, number - 1)
+        last = self._manifest.last_step
+        before = storage.read_step(self._folder, min(number - 1, last))
         return Step(
-            number=number,
+            number=min(number, last),
             before={key: value for key, value in before.items() if key in keys},
             theirs=storage.read_step(self._folder, number),
             epsilon=max(self._manifest.epsilon, self._stepper.epsilon),

@@ -11,29 +11,41 @@ import tensorflow as tf
 from multi_gpu.compat import probing
 from multi_gpu_bench.cell.inventory import Inventory, LayerEntry
 from multi_gpu_bench.replay.probes import Trace, current_graph, is_plain
-from multi_gpu_bench.replay.sites import LOSS, TRAIN_STEP, Site, Stage, Values
+from multi_gpu_bench.replay.sites import LOSS, Activity, Site, Stage, Values
 
 
 class Hooks:
-    """Alters the model for good. Outside `train_step` the model behaves as it did."""
+    """Alters the model for good. Outside its three steps the model behaves as it did."""
 
     def __init__(self, inventory: Inventory, wanted: Container[str] | None) -> None:
         self.last_trace: Trace | None = None
         self.offers: Values = {}
+        self.enabled = True
         self._inventory = inventory
         self._wanted = wanted
         self._trace: Trace | None = None
         self._callers: list[str] = []
+        self.penalised: list[str] = []  # the layers that add to the loss
         for entry in inventory.layers:
             _set(entry.layer, "call", self._probed_call(entry))
         for key, (_, optimizer) in inventory.optimizers.items():
             probe = functools.partial(self._probe_gradient, key)
             _set(optimizer, probing.APPLY_METHOD, probing.intercept_gradients(optimizer, probe))
-        self._hook_train_step(inventory.layers[0].layer)
+        self._hook_steps(inventory.layers[0].layer)
 
-    def _hook_train_step(self, model: Any) -> None:
-        original = model.train_step
-        vars(model).pop("train_step", None)
+    def _hook_steps(self, model: Any) -> None:
+        activities = (Activity.TRAIN, Activity.TEST, Activity.PREDICT)
+        members = {f"{each}_step": self._probed_step(model, each) for each in activities}
+        members["compute_loss"] = self._probed_loss(model.compute_loss)
+        for name in members:
+            vars(model).pop(name, None)
+        # On the class, because a wrapped model shares this one's attributes but not its steps.
+        kind: Any = type(model)
+        subclass = type(kind)(kind.__name__, (kind,), {**members, "__module__": kind.__module__})
+        _set(model, "__class__", subclass)
+
+    def _probed_step(self, model: Any, activity: Activity) -> Callable[..., Any]:
+        original = getattr(model, f"{activity}_step")
         take_gradient = tf.GradientTape.gradient
 
         @probing.transparent_to_autograph
@@ -42,9 +54,11 @@ class Hooks:
             return take_gradient(tape, target, *args, **kwargs)
 
         @probing.transparent_to_autograph
-        def train_step(_: Any, data: Any) -> Any:
-            self._trace = self.last_trace = Trace(current_graph(), self.offers, self._wanted)
-            self._callers = []
+        def step(_: Any, data: Any) -> Any:
+            if not self.enabled or self._trace is not None:
+                return probing.as_keras_would_call(original)(data)
+            self._trace = Trace(current_graph(), self.offers, self._wanted, activity=activity)
+            self.last_trace, self._callers, self.penalised = self._trace, [], []
             try:
                 # Whatever a step differentiates is its loss, however it was computed.
                 with mock.patch.object(tf.GradientTape, "gradient", gradient):
@@ -52,10 +66,17 @@ class Hooks:
             finally:
                 self._trace = None
 
-        # On the class, because a wrapped model shares this one's attributes but not its step.
-        kind: Any = type(model)
-        members = {"train_step": train_step, "__module__": kind.__module__}
-        _set(model, "__class__", type(kind)(kind.__name__, (kind,), members))
+        return step
+
+    def _probed_loss(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @probing.transparent_to_autograph
+        def compute_loss(_: Any, *args: Any, **kwargs: Any) -> Any:
+            total, trace = probing.as_keras_would_call(original)(*args, **kwargs), self._trace
+            if trace is not None and trace.is_current() and is_plain(total):
+                self._probe_penalties(trace, total)
+            return total
+
+        return compute_loss
 
     def _probed_call(self, entry: LayerEntry) -> Callable[..., Any]:
         original = entry.layer.call
@@ -69,7 +90,7 @@ class Hooks:
             earlier = trace.count(entry.facts.key)
             key = f"{entry.facts.key} call {earlier}"
             name = entry.layer.name + (f", call {earlier + 1}" if earlier else "")
-            caller = self._callers[-1] if self._callers else TRAIN_STEP
+            caller = self._callers[-1] if self._callers else f"{trace.activity}_step"
 
             # What no probed layer has made comes from the caller's own code.
             inputs = Site(f"{key} input", Stage.LAYER, f"input of {name}", [caller])
@@ -87,7 +108,11 @@ class Hooks:
 
             outputs = Site(f"{key} output", Stage.LAYER, f"output of {name}", [entry.label])
             outputs.self_contained = len(trace.probes) == probes_before
+            outputs.masked = any(m is not None for m in tf.nest.flatten(kwargs.get("mask")))
             result = _intercept_all(trace, outputs, result, caller)
+            if getattr(entry.layer, "activity_regularizer", None) is not None:
+                for tensor in tf.nest.flatten(result):
+                    trace.note_reader(tensor, entry.label)
             if not self._callers:
                 for tensor in tf.nest.flatten(result):
                     trace.note_reader(tensor, LOSS)
@@ -102,7 +127,39 @@ class Hooks:
         for loss in tf.nest.flatten(target):
             earlier = trace.count("loss")
             label = f"loss {earlier + 1} of the step" if earlier else "loss"
-            trace.exchange(Site(f"loss {earlier}", Stage.LOSS, label, [LOSS]), loss)
+            trace.exchange(Site(f"loss {earlier}", Stage.LOSS, label, [LOSS], self.penalised), loss)
+
+    def _probe_penalties(self, trace: Trace, total: tf.Tensor) -> None:
+        """Take the compiled loss apart, so that a regularizer is not taken for the loss."""
+        root, *layers = self._inventory.layers
+        parents = {entry.facts.parent for entry in layers}
+        call = trace.count("penalties")
+        all_penalties = _penalty(root.layer.losses, total)
+        named: list[tf.Tensor] = []
+        unmatched = []
+        for entry in (entry for entry in layers if entry.facts.key not in parents):
+            site = Site(f"{entry.facts.key} penalty {call}", Stage.LOSS, "", [entry.label])
+            site.label = f"penalty of {entry.layer.name}"
+            own = entry.layer.losses
+            has_one = bool(own)
+            if has_one if trace.wanted is None else trace.wants(site.key):
+                named += own
+                trace.exchange(site, _penalty(own, total))
+                self.penalised.append(entry.label)
+            elif has_one:
+                unmatched.append(entry.label)
+        # Exactly zero where nothing else is added, and not what a subtraction leaves.
+        has_more = len(named) < len(root.layer.losses)
+        rest = all_penalties - _penalty(named, total) if has_more else tf.zeros((), total.dtype)
+        makers = unmatched or [root.label]
+        self.penalised += makers
+        trace.exchange(
+            Site(f"penalties {call}", Stage.LOSS, "sum of other penalties", makers), rest
+        )
+        name = f"loss{_loss_name(root.layer)}"
+        trace.exchange(
+            Site(f"compiled loss {call}", Stage.LOSS, name, [LOSS]), total - all_penalties
+        )
 
     def _probe_gradient(self, optimizer_key: str, gradient: Any, weight: Any) -> Any:
         trace, entry = self._trace, self._inventory.weight(weight)
@@ -127,14 +184,32 @@ class Hooks:
         return trace.exchange(site, tf.ensure_shape(gradient, shape))
 
 
+def _penalty(losses: list[Any], like: tf.Tensor) -> tf.Tensor:
+    terms = [tf.reduce_sum(tf.cast(loss, like.dtype)) for loss in losses if is_plain(loss)]
+    return sum(terms, tf.zeros((), like.dtype))
+
+
+def _loss_name(model: Any) -> str:
+    losses = [loss for loss in tf.nest.flatten(getattr(model, "loss", None)) if loss is not None]
+    names = (
+        loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+        for loss in losses
+    )
+    return f" ({', '.join(dict.fromkeys(names))})" if losses else ""
+
+
 def _intercept_all(trace: Trace, site: Site, structure: Any, scope: str) -> Any:
-    """Probe each tensor in `structure` that is not the result of a probe already."""
+    """Probe each tensor in `structure` that is not the result of a probe already.
+
+    A layer that hands its input on is probed all the same, as it may act in the other cell.
+    """
     leaves = tf.nest.flatten(structure)
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, tf.Tensor)}
     replaced = {}
     for position, (identity, tensor) in enumerate(tensors.items()):
         # The following cell probes wherever the recording cell did.
-        if is_plain(tensor) and not (trace.wanted is None and trace.has_probed(tensor)):
+        is_new = trace.wanted is not None or site.self_contained or not trace.has_probed(tensor)
+        if is_plain(tensor) and is_new:
             label = site.label + (f" [{position}]" if len(tensors) > 1 else "")
             one = replace(site, key=f"{site.key} {position}", label=label)
             replaced[identity] = trace.intercept(one, tensor, scope)

@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import calls, probing
-from multi_gpu_bench.replay.sites import Site, Stage
+from multi_gpu_bench.replay.sites import Activity, Site, Stage
 
 
 class Probe:
@@ -92,6 +92,7 @@ class Trace:
     _counts: Counter[str] = field(default_factory=Counter)
     # Holding each probed tensor keeps its id from reuse.
     _readers: dict[int, tuple[tf.Tensor, _Readers]] = field(default_factory=dict)
+    activity: Activity = Activity.TRAIN
 
     def is_current(self) -> bool:
         """False inside a loop or a branch, where a site has no one value a step."""
@@ -103,7 +104,7 @@ class Trace:
         return self._counts[key] - 1
 
     def wants(self, key: str) -> bool:
-        return self.wanted is None or key in self.wanted
+        return self.wanted is None or self.activity.key_prefix + key in self.wanted
 
     def has_probed(self, tensor: object) -> bool:
         return id(tensor) in self._readers
@@ -118,6 +119,8 @@ class Trace:
         """Probe a value that no gradient flows through."""
         if not (is_plain(tensor) and self.is_current() and self.wants(site.key)):
             return tensor
+        prefix, suffix = self.activity.key_prefix, self.activity.label_suffix
+        site = replace(site, key=prefix + site.key, label=site.label + suffix)
         probe = Probe(site, tensor)
         self.probes.append(probe)
         if self.graph is None:

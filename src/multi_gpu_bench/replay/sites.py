@@ -12,7 +12,31 @@ TRAIN_STEP = "train_step"
 INPUT_DATA = "the input data"
 
 
+class Activity(StrEnum):
+    """What a replayed step does. The values of the first three are Keras's names."""
+
+    TRAIN = "train"
+    TEST = "test"
+    PREDICT = "predict"
+    WHOLE_CALLS = "whole calls"  # `evaluate` and `predict` on several batches, with no probe inside
+
+    @property
+    def key_prefix(self) -> str:
+        return "" if self is Activity.TRAIN else f"in {self}: "
+
+    @property
+    def label_suffix(self) -> str:
+        return {Activity.TEST: " in evaluate", Activity.PREDICT: " in predict"}.get(self, "")
+
+    @property
+    def subject(self) -> str:
+        """What is to blame for this activity's result, if nothing inside it is."""
+        names = {Activity.TEST: "evaluate", Activity.PREDICT: "predict"}
+        return names.get(self, "evaluate or predict")
+
+
 class Stage(StrEnum):
+    INITIAL = "initial weights"
     BATCH = "input batch"
     LAYER = "layer output"
     LOSS = "loss"
@@ -20,6 +44,8 @@ class Stage(StrEnum):
     UPDATE = "update"
     STATE = "state"
     METRIC = "metric"
+    RESULT = "result"
+    FIT = "fit"
 
 
 @dataclass
@@ -37,6 +63,7 @@ class Site:
     self_contained: bool = False  # the output of a layer with no probe inside it
     sparse: bool = False  # a gradient that the optimizer gets as slices
     of_weight: bool = False  # a weight's gradient: a sum over the whole batch
+    masked: bool = False  # the output of a layer that was given a mask
 
 
 class ReplayError(Exception):

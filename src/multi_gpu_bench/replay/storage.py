@@ -3,10 +3,12 @@
 recording.json   the format's version, the steps held, the layers and variables
 step-N.npz       every site's value in step N. That of the step before the first has
                  only the variables, from which the first starts.
+step-fit.npz     what `fit` and the callbacks did around scripted steps
+step-initial.npz the first entries of each weight, as the workload made it
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -19,6 +21,7 @@ from multi_gpu_bench.replay.sites import ReplayError, Values
 SCHEMA_VERSION = 1
 MANIFEST_FILE = "recording.json"
 COMPARISON_FILE = "comparison.json"
+FIT, INITIAL = "fit", "initial"
 
 _ZIP_ENTRY_BYTES = 512  # the headers around one array, rounded up
 
@@ -32,6 +35,14 @@ class Manifest:
     keys: list[str]
     layers: list[LayerFacts]
     variables: list[VariableFacts]
+    running_metrics: bool = False  # or else they were reset before each step
+    # The activity of each step after `last_step`. All of those start from its variables.
+    later_steps: list[str] = field(default_factory=list)
+    masked: list[str] | None = None  # the keys of the outputs of layers that were given a mask
+    steady: list[str] = field(default_factory=list)  # the later steps' sites that draw nothing
+    initial: list[dict[str, Any]] = field(default_factory=list)
+    histories: list[dict[str, list[float]]] | None = None  # the scripts that `fit` was given
+    not_compared: list[str] = field(default_factory=list)
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
@@ -73,11 +84,11 @@ def stored_bytes(values: Values) -> int:
     )
 
 
-def write_step(folder: Path, step: int, values: Values) -> None:
+def write_step(folder: Path, step: int | str, values: Values) -> None:
     np.savez(_step_path(folder, step), *values.values(), keys=np.array(list(values), dtype=np.str_))
 
 
-def read_step(folder: Path, step: int) -> Values:
+def read_step(folder: Path, step: int | str) -> Values:
     path = _step_path(folder, step)
     try:
         with np.load(path, allow_pickle=False) as stored:
@@ -86,5 +97,5 @@ def read_step(folder: Path, step: int) -> Values:
         raise ReplayError(f"{path.name} is missing or damaged: {error}") from error
 
 
-def _step_path(folder: Path, step: int) -> Path:
+def _step_path(folder: Path, step: int | str) -> Path:
     return folder / f"step-{step}.npz"

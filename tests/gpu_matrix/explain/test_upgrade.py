@@ -75,8 +75,24 @@ def test_sparse_adam_differs_in_the_embeddings_update(project):
 
 def test_a_failed_match_puts_both_causes_in_the_report(project):
     assert main(["run", "--only", "*-sentiment", *BACKEND]) == 1
-    (finding,) = [c.finding for c in load_summary(Path("artifacts")).checks if c.finding]
+    (finding,) = [c.finding for c in load_summary(Path("artifacts")).checks if c.to_accept]
     assert finding.headline == "Different computation from step 1, in optimizer (Adam)."
     assert "different random stream in layer dropout" in finding.details[0]
     assert finding.headline in Path("artifacts/report.html").read_text()
     assert finding.headline in (Path("artifacts") / finding.path).read_text()
+
+
+@pytest.mark.parametrize(
+    ("older", "name", "cause"),
+    [
+        ("3.13.2", "activity", "The penalty of dense differs"),
+        ("3.15.1", "masks", "Only in the first cell is the layer given a mask"),
+    ],
+)
+def test_a_real_change_within_keras_3_fails_with_its_cause(project, older, name, cause):
+    rows = f'tensorflow: [{{version: "2.22", keras: "{older}"}}, "2.22"]'
+    rest = f"gpus: 2\ntests: none\nbatch_size: 32\nworkloads: workloads.py:{name}"
+    Path("matrix.yaml").write_text(f"{rows}\n{rest}")
+    assert main(["run", *BACKEND]) == 1
+    (reason,) = load_summary(Path("artifacts")).reasons
+    assert cause in reason and older in reason

@@ -29,6 +29,17 @@ def sentiment():
     return _classifier(hidden, keras.optimizers.Adam(0.01))
 
 
+def activity():
+    hidden = layers.Dense(16, activity_regularizer=keras.regularizers.L2(1e-4))
+    return _classifier([hidden], keras.optimizers.Adam(0.01))
+
+
+def masks():
+    words = layers.Embedding(12, 4, mask_zero=True)
+    hidden = [words, layers.LSTM(4, return_sequences=True), layers.LSTM(4)]
+    return _classifier(hidden, keras.optimizers.Adam(0.01))
+
+
 def _classifier(hidden, optimizer):
     random = np.random.RandomState(0)
     if isinstance(hidden[0], layers.Embedding):

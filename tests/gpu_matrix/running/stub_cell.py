@@ -81,15 +81,59 @@ def benchmark():
     weights = Path(spec["initial_weights"] or "initial-weights.npz").read_text()
     facts = {
         "epoch_seconds": [2.0, 2.0] if spec["plain"] else [1.0, 1.0],
-        "accuracy": 0.999,
+        "accuracy": 0.95 if fault in ("noisy", "shifted") else 0.999,
+        "spread": {"cause": "run_eagerly" if fault == "eager" else None}
+        if spec["gpus"] > 1
+        else None,
         "weights_sha256": "other" if fault == "other weights" else "same",
         "provenance": {"initial_weights_sha256": weights},
     }
     Path("benchmark.json").write_text(json.dumps({"benchmarks": [{"extra_info": facts}]}))
 
 
+def replay():
+    """A cell with the fault "differs in NAME" does so in that layer."""
+    for task in json.loads(Path("tasks.json").read_text()):
+        role, output, own = (
+            task["arguments"][0],
+            Path(task["output"]),
+            plan.get(task["cell"]["id"], ""),
+        )
+        print(role, task["cell"]["id"], flush=True)
+        reply = {"schema": 1, "packages": {}}
+        if role == "rerun":
+            wobbles = "noisy" in plan.values() and task["arguments"][1] == "--trial=2"
+            reply["metric_value"] = 0.94 if wobbles else 0.95 if own == "shifted" else 0.999
+        elif role == "follow" and own == "replay fails":
+            reply["error"] = "No trace."
+        elif role == "follow":
+            names = own.removeprefix("differs in ").split() if "differs" in str(own) else []
+            gap = {"step": 1, "difference": 0.01, "scale": 1.0}
+            sites = [
+                {
+                    "key": name,
+                    "stage": "layer output",
+                    "label": f"output of {name}",
+                    "first_difference": gap,
+                }
+                | {"makers": [f"layer {name.partition('/')[0]}"]}
+                for name in names
+            ]
+            comparison = {
+                "schema": 1,
+                "first_step": 1,
+                "last_step": 20,
+                "redraws": 5,
+                "sites": sites,
+            }
+            (output / "comparison.json").write_text(json.dumps(comparison))
+        (output / f"{role}.json").write_text(json.dumps(reply))
+
+
 if any(argument.endswith("test_training.py") for argument in sys.argv):
     benchmark()
+elif "tasks" in sys.argv:
+    replay()
 else:
     outcomes = {"failing test": '<failure message="no"/>', "skipped tests": "<skipped/>"}
     write_junit("tests.xml", outcomes.get(fault, ""))

@@ -1,9 +1,11 @@
 """Each fault gets its own status, leaves nothing running, and keeps the finished cells."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import threading
+import time
 from contextlib import suppress
 
 import psutil
@@ -38,11 +40,30 @@ def test_a_faulty_cell_fails_the_run_and_the_next_still_runs(
     assert reason in capsys.readouterr().out
 
 
-def test_a_failed_match_is_explained_once_for_each_version(project):
+def test_one_cell_of_each_weight_hash_is_replayed(project):
     project.write_matrix(gpus="[1, 2, 4, 8]")
     assert project.run(gpu8="other weights", gpu4="other weights") == 1
-    findings = [check.finding for check in project.summary.checks if check.finding]
-    assert [(found.cell_a, found.cell_b) for found in findings] == [("tf2.22-gpu1", "tf2.22-gpu4")]
+    replayed = [check.cells for check in project.summary.checks if check.finding]
+    assert replayed == [["tf2.22-plain", "tf2.22-gpu2"], ["tf2.22-plain", "tf2.22-gpu8"]]
+
+
+@BOTH
+def test_a_cell_dies_with_a_run_that_is_killed(project):
+    project.write_matrix(gpus=1)
+    run = multiprocessing.get_context("fork").Process(target=lambda: project.run(gpu1="hang"))
+    run.start()
+    wait_until(lambda: (project.out / "tf2.22-gpu1" / "progress.txt").exists())
+    assert project.running()
+    run.kill()
+    run.join()
+    wait_until(lambda: not project.running())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 @BOTH

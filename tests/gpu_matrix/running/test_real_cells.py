@@ -86,13 +86,17 @@ def test_planted_faults_fail_the_verdict_and_are_explained(backend):
     healthy, dropped, doubled, crashed = summary.cells
     failed = {(check.kind, check.cells[-1]) for check in summary.checks if not check.passed}
     assert failed == {
-        *((kind, cell.id) for kind in ("identical", "plain") for cell in (dropped, doubled)),
+        *(
+            (kind, cell.id)
+            for kind in ("identical", "plain", "computation")
+            for cell in (dropped, doubled)
+        ),
         ("ran", crashed.id),
     }
     assert healthy.accuracy == pytest.approx(summary.baselines[0].accuracy, abs=1e-5)
     assert (crashed.status, crashed.reason) == ("crashed", "it was killed by SIGABRT")
 
-    finding = next(check.finding for check in summary.checks if check.finding)
+    finding = next(c.finding for c in summary.checks if c.finding and not c.passed)
     assert finding.kind == "different computation"
     assert Path("artifacts", finding.path).exists()
     assert "different computation" in Path("artifacts/report.html").read_text().lower()
@@ -123,7 +127,7 @@ def stalling():
     from multi_gpu_bench.cell.training import Training
 
     def prepare_epoch(self, prepare=Training.prepare_epoch):
-        if "TF_CONFIG" in os.environ and self._seconds:
+        if "TF_CONFIG" in os.environ and self.epoch_seconds:
             pathlib.Path("training").touch()
             while not pathlib.Path("lost").exists():
                 time.sleep(0.1)

@@ -2,6 +2,8 @@
 
 import hashlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -9,8 +11,9 @@ from pydantic_core import ErrorDetails
 
 from gpu_matrix import assets
 from gpu_matrix.errors import MatrixFileError
+from gpu_matrix.formats.records import Acceptance
 from gpu_matrix.matrix.cells import Matrix
-from gpu_matrix.matrix.file import document
+from gpu_matrix.matrix.file import document, typography
 from gpu_matrix.matrix.file.document import DocumentError, Location, Node
 from gpu_matrix.matrix.file.expansion import expand
 from gpu_matrix.matrix.file.filters import EntryError
@@ -40,22 +43,42 @@ def find_matrix(given: Path | None) -> Matrix:
 
 def load_matrix(path: Path) -> Matrix:
     """Raises MatrixFileError, with a `file:line: problem` line for each problem."""
-    try:
+    with _at_its_line(path):
         content = document.read_bytes(path)
-        tree = document.parse(content)
-        _check_format(tree)
+        text = document.decode(content)
+    sha256 = hashlib.sha256(content).hexdigest()
+    try:
+        return _load(path, text, sha256)
+    except MatrixFileError:
+        # Only a file that cannot be read as it stands is mended, so no valid value is altered.
+        if (mended := typography.mend(text)) == text:
+            raise
+        return _load(path, mended, sha256)
+
+
+@contextmanager
+def _at_its_line(path: Path) -> Iterator[None]:
+    try:
+        yield
     except DocumentError as error:
         where = f"{path}:{error.line}" if error.line else str(path)
         raise MatrixFileError(f"{where}: {error}") from None
 
+
+def _load(path: Path, text: str, sha256: str) -> Matrix:
+    with _at_its_line(path):
+        tree = document.parse_text(text)
+        _check_format(tree)
     try:
-        cells, profiles = expand(MatrixFile.model_validate(tree.plain()), path.absolute().parent)
+        file = MatrixFile.model_validate(tree.plain())
+        cells, profiles = expand(file, path.absolute().parent)
     except ValidationError as error:
         problems = [_describe(details) for details in error.errors()[:_MOST_PROBLEMS_SHOWN]]
     except EntryError as error:
         problems = [(error.location, str(error))]
     else:
-        return Matrix(path, hashlib.sha256(content).hexdigest(), cells, profiles)
+        accept = (Acceptance(**entry.model_dump(exclude_none=True)) for entry in file.accept)
+        return Matrix(path, sha256, cells, profiles, tuple(accept))
     lines = sorted({(tree.line_of(location), message) for location, message in problems})
     raise MatrixFileError("\n".join(f"{path}:{line}: {message}" for line, message in lines))
 

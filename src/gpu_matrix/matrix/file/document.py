@@ -4,15 +4,17 @@ Every scalar stays text, so an unquoted 2.20 is never the number 2.2; the schema
 decides what a value means.
 """
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import chardet
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from gpu_matrix.matrix.file import typography
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
@@ -21,14 +23,13 @@ MAX_CHARACTERS = 2_000
 
 Location = tuple[str | int, ...]
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+# A few accented letters cannot tell one Latin code page from the next, so there is only one.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1251", "cp932"),
 )
-# What word processors and web pages put in place of spaces and quotes.
-_TYPOGRAPHY = str.maketrans("\u00a0\u202f\u201c\u201d", '  ""', "\u200b\ufeff")
+# Such lines are the same in every code page, and their English would outvote the rest.
+_ASCII_LINE = re.compile(rb"^[\x01-\x09\x0b-\x7f]*$", re.MULTILINE)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 
@@ -90,13 +91,18 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
+def decode(content: bytes) -> str:
+    found = chardet.detect(
+        _ASCII_LINE.sub(b"", content), max_bytes=MAX_BYTES, include_encodings=_ENCODINGS
+    )
+    return content.decode(found["encoding"] or "utf-8", errors="replace")
+
+
 def parse(content: bytes) -> Node:
-    text = _decode(content).translate(_TYPOGRAPHY)
-    text = re.sub(r"\r\n?", "\n", text)
-    text = re.sub("\u2018([^\u2019\n]{0,200})\u2019", r"'\1'", text)  # A lone one is an apostrophe.
-    # YAML allows a tab between tokens, but the parser does not. A tab that indents stays an error.
-    text = re.sub(r"(?<=[^\t \n])[\t ]+", lambda gap: gap[0].replace("\t", " "), text)
-    text = re.sub(r"(?m)^[\t ]+(?=#|$)", "", text)
+    return parse_text(typography.mend(decode(content)))
+
+
+def parse_text(text: str) -> Node:
     try:
         documents = list(_TreeBuilder(YAML(typ="base", pure=True).parse(text)).documents())
     except MarkedYAMLError as error:
@@ -109,19 +115,6 @@ def parse(content: bytes) -> Node:
     return documents[0] if documents else Node(None, 1)
 
 
-def _decode(content: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
-    if encoding is None and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    # Keys, names and versions are ASCII, so a legacy code page can only garble a comment or a path.
-    for candidate in [encoding] if encoding else ["utf-8", "cp1252"]:
-        try:
-            return content.decode(candidate)
-        except UnicodeDecodeError:
-            continue
-    raise DocumentError("not a text file. Save it as UTF-8.")
-
-
 def _syntax_error(error: MarkedYAMLError, text: str) -> DocumentError:
     mark = error.problem_mark or error.context_mark
     if mark is None:
@@ -129,7 +122,7 @@ def _syntax_error(error: MarkedYAMLError, text: str) -> DocumentError:
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line != mark.line:
         message += f" ({error.context} that starts on line {error.context_mark.line + 1})"
-    if re.match(r" *\t", "".join(text.split("\n")[mark.line : mark.line + 1])):
+    if re.match(r" *\t", "".join(text.splitlines()[mark.line : mark.line + 1])):
         message += ". Indent with spaces, not tabs"
     return DocumentError(f"{message}.", mark.line + 1)
 
@@ -164,7 +157,7 @@ class _TreeBuilder:
             if len(event.value) > MAX_CHARACTERS:
                 message = f"a value is longer than the limit of {MAX_CHARACTERS:,} characters."
                 raise DocumentError(message, line)
-            node = Node(None if not event.style and event.value in _NULLS else event.value, line)
+            node = Node(event.value if event.style else _plain_value(event.value, line), line)
         else:
             children = [
                 self._node(child, depth + 1) for child in iter(self._next_in_collection, None)
@@ -192,6 +185,12 @@ class _TreeBuilder:
             raise DocumentError(
                 f"more than the limit of {MAX_VALUES:,} values, with aliases expanded.", line
             )
+
+
+def _plain_value(text: str, line: int) -> str | None:
+    if typography.looks_like_syntax(text):
+        raise DocumentError(f"{text!r} has a typographic space or quote. Put it in quotes.", line)
+    return None if text in _NULLS else text
 
 
 def _mapping(keys_and_values: list[Node]) -> dict[str, Node]:

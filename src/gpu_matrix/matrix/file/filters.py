@@ -97,8 +97,7 @@ def _rows_named(word: str, rows: list[Environment]) -> list[Environment]:
     if word == "all":
         return rows
     if word in ("oldest", "newest", "latest"):
-        version = rows[0 if word == "oldest" else -1].tensorflow
-        return [next(row for row in rows if row.tensorflow == version)]
+        return [rows[0 if word == "oldest" else -1]]
     if by_id := [row for row in rows if row.id == word]:
         return by_id
     wanted = environments.parse_version(word, "TensorFlow").release

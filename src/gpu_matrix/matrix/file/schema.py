@@ -189,6 +189,30 @@ class WorkloadEntry(Overrides):
         return self
 
 
+class AcceptEntry(Section):
+    """A difference that the user has reviewed. A failed check prints the entry that covers it."""
+
+    check: Annotated[Literal["computation", "spread"], BeforeValidator(values.lowercase)] = (
+        "computation"
+    )
+    workload: str | None = None
+    between: Axis[str] | None = None
+    cause: str | None = None
+    at: Listed[str] = []
+    up_to: values.Tolerance | None = None
+    reason: str
+
+    @model_validator(mode="after")
+    def _is_specific(self) -> Self:
+        if not self.reason.strip():
+            raise ValueError("give a `reason`, which the report shows.")
+        if self.check == "computation" and not self.cause:
+            raise ValueError("give the `cause`, as the failed check prints it.")
+        if self.between and len(self.between) != 2:
+            raise ValueError("`between` names two rows, or a row and `wrapper`.")
+        return self
+
+
 class MatrixFile(Overrides):
     format: int = FORMAT
     tensorflow: Axis[Row]
@@ -199,3 +223,4 @@ class MatrixFile(Overrides):
     include: Listed[Include] = []
     exclude: Listed[Filter] = []
     profiles: dict[ProfileName, Profile] = {}
+    accept: Listed[AcceptEntry] = []

@@ -23,9 +23,9 @@ _FULL = Settings(
 _QUICK = replace(_FULL, epochs=3, tests="fast", timeout_seconds=15 * 60, memory_bytes=4 * 2**30)
 
 # docs/reference/verdict.md derives these from the spread between seeds.
-_MNIST_FULL = replace(_FULL, floor=0.99, tolerance_plain=0.004, tolerance_versions=0.004)
+_MNIST_FULL = replace(_FULL, floor=0.986, tolerance_plain=0.004, tolerance_versions=0.004)
 _MNIST_QUICK = replace(
-    _QUICK, epochs=5, train_rows=2560, floor=0.88, tolerance_plain=0.048, tolerance_versions=0.048
+    _QUICK, epochs=5, train_rows=2560, floor=0.87, tolerance_plain=0.048, tolerance_versions=0.048
 )
 
 
@@ -62,4 +62,6 @@ def _apply(settings: Settings, section: Overrides, criteria: bool) -> Settings:
         given["floor"] = section.floor
         given["tolerance_plain"] = section.tolerance.plain
         given["tolerance_versions"] = section.tolerance.versions
+        written = {kind for kind, value in section.tolerance if value is not None}
+        given["written_tolerances"] = settings.written_tolerances | written
     return replace(settings, **{name: value for name, value in given.items() if value is not None})

@@ -29,9 +29,9 @@ def test_the_least_file_gives_its_cells_and_a_baseline_for_each_version(load):
 def test_format_1_stays_readable():
     matrix = load_matrix(HERE / "format-1.yaml")
     assert ids(matrix.cells("full")) == (
-        "tf2.15-gpu1 tf2.15-gpu2 tf2.20-gpu1 tf2.22-gpu1 tf2.22-gpu2 tf2.22-tfkeras-gpu1 "
-        "tf2.22-tfkeras-gpu2 tf2.22-keras3.12.0-gpu4 tf2.20-gpu1-prices tf2.22-gpu1-prices "
-        "tf2.22-gpu2-prices"
+        "tf2.15-gpu1 tf2.15-gpu2 tf2.20-gpu1 tf2.22-tfkeras-gpu1 tf2.22-tfkeras-gpu2 "
+        "tf2.22-keras3.12.0-gpu4 tf2.22-gpu1 tf2.22-gpu2 tf2.20-gpu1-prices "
+        "tf2.22-gpu1-prices tf2.22-gpu2-prices"
     )
     assert ids(matrix.cells("nightly")) == "tf2.22-gpu1 tf2.22-gpu2 tf2.22-gpu2-w2"
     mnist, *_, prices = matrix.cells("quick")
@@ -148,3 +148,10 @@ def test_the_manual_agrees_with_the_code(load):
     quick, full = (matrix.cells(profile)[0].settings for profile in ("quick", "full"))
     for key in ("epochs", "batch_size", "seed", "threads"):
         assert f"| `{key}` | {getattr(quick, key)} | {getattr(full, key)} |" in manual
+
+
+def test_oldest_and_newest_go_by_keras_within_one_tensorflow(load):
+    rows = '"2.22", {version: "2.22", keras: "3.14"}, {version: "2.22", keras: "3.13.2"}'
+    selection = select(load(f"tensorflow: [{rows}]\ngpus: 1"))
+    assert ids(selection.cells) == "tf2.22-keras3.13.2-gpu1 tf2.22-gpu1"
+    assert selection.rows_left_out == ("tf2.22-keras3.14.1",)

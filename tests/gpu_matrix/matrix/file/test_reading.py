@@ -27,6 +27,8 @@ SAME_AS_CLEAN = {
     "json": '{"tensorflow":[2.20,2.22],"gpus":[1,2,4]}',
     "tabs between tokens": "tensorflow:\t[2.20,\t2.22]\t# tab\n\t\ngpus: [1, 2, 4]\t",
     "word processor": "tensorflow:\u00a0[\u201c2.20\u201d, \u20182.22\u2019]\ngpus: [1, 2, 4]",
+    "hard indents": "gpus: [1, 2, 4]\ntensorflow:\n\u00a0\u00a0-\u00a02.20\n  - 2.22\u200b",
+    "curly quotes in a block": "tensorflow:\n- \u201c2.20\u201d # old\n- 2.22\ngpus: [1, 2, 4]",
     "markers": f"%YAML 1.1\n---\n{CLEAN}...\n",
     "blank sections": f"{CLEAN}include:\nexclude: []\nprofiles:\nshards: ~\n---\n",
     "anchors": "tensorflow: [&a {version: 2.20}, {<<: *a, Version: 2.22}]\ngpus: [1, 2, 4]",
@@ -179,3 +181,58 @@ def test_a_file_past_a_limit_is_refused_quickly(load, limit):
 def test_a_slip_anywhere_gives_cells_or_a_message_and_never_a_crash(load, start, length, typed):
     with contextlib.suppress(MatrixFileError):
         assert load(EVERY_KEY[:start] + typed + EVERY_KEY[start + length :]).cells("full")
+
+
+TYPOGRAPHIC = st.text(
+    "a \u201c\u201d\u2018\u2019\u00a0\u200b\t'\"#:,\u044f", min_size=1, max_size=12
+)
+
+
+@settings(
+    derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck)
+)
+@given(TYPOGRAPHIC, st.sampled_from([CLEAN, SAME_AS_CLEAN["word processor"] + "\n"]))
+def test_a_quoted_value_is_never_altered(load, text, rest):
+    for quoted in ('"{}"'.format(text.replace('"', '\\"')), "'{}'".format(text.replace("'", "''"))):
+        matrix = load(f"{rest}accept: [{{reason: why, cause: {quoted}}}]")
+        assert matrix.accept[0].cause == text
+
+
+def test_plain_and_block_values_keep_their_quotes(load):
+    said = "it\u2019s \u201cfine\u201d, \u2018really\u2019"
+    matrix = load(f"{CLEAN}accept:\n  - cause: {said}\n    reason: |\n      \u201cfine\u201d\n")
+    assert (matrix.accept[0].cause, matrix.accept[0].reason) == (said, "\u201cfine\u201d\n")
+
+
+def test_hard_spaces_indent_a_setting_into_its_section(load):
+    matrix = load(f"{CLEAN}profiles:\n  quick:\n{chr(0xA0) * 4}epochs: 7\n")
+    assert [matrix.cells(name)[0].settings.epochs for name in ("quick", "full")] == [7, 12]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "folder"),
+    [
+        ("cp1251", "\u043c\u043e\u0434\u0435\u043b\u0438"),
+        ("cp1251", "\u0414\u0430\u043d\u043d\u044b\u0435"),
+        *(("cp1252", name) for name in ("modèles", "año", "größe", "café", "Übung")),
+        ("cp932", "モデル"),
+    ],
+)
+@pytest.mark.parametrize("comments", [0, 40])
+def test_a_path_from_a_windows_code_page_keeps_its_letters(load, encoding, folder, comments):
+    english = "# These are the versions that we test before every upgrade.\r\n" * comments
+    matrix = load(f"{english}{CLEAN}workloads: [{folder}/net.py]\r\n".encode(encoding))
+    assert matrix.all_cells[0].workload.file.parent.name == folder
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("{cause: x}", "'reason' is missing"),
+        ("{reason: x}", "give the `cause`"),
+        ("{cause: x, reason: y, between: a}", "two rows"),
+    ],
+)
+def test_an_accept_entry_must_say_what_and_why(load, entry, message):
+    with pytest.raises(MatrixFileError, match=message):
+        load(f"{CLEAN}accept: [{entry}]")

@@ -1,0 +1,73 @@
+"""From a cell's workload to what a replay needs of it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+
+import multi_gpu
+from multi_gpu.compat import backing_variable, initializers, inspecting_fit
+from multi_gpu.compat.types import Nest
+from multi_gpu.model.tracing import batch_rows
+from multi_gpu_bench.cell.spec import CellSpec
+from multi_gpu_bench.cell.workloads import Data, Workload, load_workload
+from multi_gpu_bench.replay.sites import ReplayError
+from multi_gpu_bench.replay.stepper import FitPlan, InitialValue, Subject
+
+_TEST_BATCHES = 2
+
+
+def subject_of(spec: CellSpec) -> Subject:
+    with initializers.noting_initializers() as noted:
+        workload = load_workload(replace(spec, initial_weights=None))
+    by_variable = {id(backing_variable(weight)): source for weight, source in noted}
+    initial_values = [
+        InitialValue(variable, variable.numpy(), by_variable.get(id(variable)))
+        for variable in map(backing_variable, workload.model.weights)
+    ]
+    if spec.initial_weights:
+        workload.load_weights(Path(spec.initial_weights))
+
+    def batches(seed_offset: int) -> Iterator[Nest]:
+        if not seed_offset:
+            return _training_batches(workload)
+        return _training_batches(load_workload(replace(spec, seed=spec.seed + seed_offset)))
+
+    options = workload.fit_options
+    wrap = partial(multi_gpu.to_multi_gpu, n_gpus=spec.gpus, shards=spec.shards)
+    return Subject(
+        workload.model,
+        batches,
+        wrap=None if spec.plain else wrap,
+        test_batches=list(islice(_short_batch_second(workload, workload.test), _TEST_BATCHES)),
+        fit_plan=FitPlan(
+            spec.epochs,
+            workload.steps_per_epoch,
+            options.get("callbacks", ()),
+            options.get("validation_freq", 1) if "validation_data" in options else None,
+        ),
+        initial_values=initial_values,
+    )
+
+
+def _training_batches(workload: Workload) -> Iterator[Nest]:
+    weights = workload.fit_options.get("class_weight")
+    for epoch in count():
+        batch = None
+        for batch in _short_batch_second(workload, workload.epoch(epoch)):
+            yield inspecting_fit.with_class_weights(batch, weights) if weights else batch
+        if batch is None:
+            raise ReplayError("The workload has no training data.")
+
+
+def _short_batch_second(workload: Workload, data: Data) -> Iterator[Nest]:
+    """A short last batch is where versions weigh rows differently, so it comes early."""
+    dataset = workload.dataset(data)
+    sizes = list(map(batch_rows, dataset))
+    if len(sizes) < 3 or sizes[-1] == sizes[0]:
+        yield from dataset
+        return
+    last = len(sizes) - 1
+    for part in (dataset.take(1), dataset.skip(last).take(1), dataset.take(last).skip(1)):
+        yield from part
