@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, required=True)
     parser.add_argument("--train-rows", type=int)
     parser.add_argument("--data", metavar="DIR", help="all of MNIST (default: the subset)")
+    parser.add_argument("--results", type=int, default=1, help="that a run holds to the floor")
     args = parser.parse_args()
 
     multi_gpu.make_reproducible()
@@ -45,7 +46,10 @@ def main() -> None:
     t = stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1)
     print(f"mean {mean:.4f}, standard deviation {spread:.4f}")
     print(f"two more runs differ by less than {t * spread * math.sqrt(2):.4f} ({CONFIDENCE:.0%})")
-    print(f"one more run scores above {mean - t * spread * math.sqrt(1 + 1 / len(values)):.4f}")
+    # Bonferroni's bound, which holds however the results of one run depend on each other.
+    t = stats.t.isf((1 - CONFIDENCE) / args.results, len(values) - 1)
+    floor = mean - t * spread * math.sqrt(1 + 1 / len(values))
+    print(f"{args.results} more runs all score above {floor:.4f} ({CONFIDENCE:.0%})")
 
 
 if __name__ == "__main__":

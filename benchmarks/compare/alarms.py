@@ -1,60 +1,84 @@
-"""Measure how often `gpu-matrix compare` cries wolf, and how often it misses a slowdown.
+"""Measures how often `gpu-matrix compare` cries wolf, and how often it misses a slowdown of 20%.
 
-    python benchmarks/compare/alarms.py artifacts artifacts/earlier/*
+    python -m benchmarks.compare.alarms
 
-Give it repeated runs of the same code on one machine. Every run is compared with every other,
-as it is and with its epoch times multiplied by 1.2.
+It makes real runs, with and without a busy process beside them and a fault in their workload, and
+compares each sound run with every other run. Finished runs are kept, so the command resumes.
 """
 
 import argparse
-from itertools import permutations
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from itertools import product
 from pathlib import Path
-from statistics import median, stdev
+from statistics import median
 
+from benchmarks import warm_start
+from gpu_matrix import cli
+from gpu_matrix.explain.evidence import Gatherer
 from gpu_matrix.formats.records import Summary, load_summary
+from gpu_matrix.report import page
 from gpu_matrix.results.comparison import compare
 
-PLANTED_SLOWDOWN = 1.2
+WORKLOAD = Path(__file__).with_name("slowed.py").resolve()
+ROUND = ("none", "more work", "none", "waiting")
+LOADS = {"quiet": 0, "busy": 1}
 
 
-def with_times(run: Summary, epochs: int, factor: float = 1, cells: int | None = None) -> Summary:
-    """`run` cut to its first `epochs` timed epochs, and slowed in its first `cells` results."""
-    run = run.model_copy(deep=True)
-    for index, cell in enumerate((*run.cells, *run.baselines)):
-        slowdown = factor if cells is None or index < cells else 1
-        cell.epoch_seconds = [seconds * slowdown for seconds in cell.epoch_seconds[:epochs]]
-    return run
+@contextlib.contextmanager
+def background_load(processes: int):
+    busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(processes)]
+    try:
+        yield
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait()
 
 
-def failures(befores: list[Summary], afters: list[Summary]) -> str:
-    pairs = list(permutations(range(len(befores)), 2))
-    failed = sum(any(c.problems for c in compare(befores[i], afters[j])) for i, j in pairs)
-    return f"{failed} of {len(pairs)} ({failed / len(pairs):.0%})"
+def run(out: Path, fault: str, load: str) -> Summary:
+    if not (out / "summary.json").exists():
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "fault").write_text(fault)
+        workload = {"file": str(WORKLOAD), "metric": "loss", "data": "fault"}
+        matrix = {"tensorflow": "2.22", "gpus": 2, "tests": "none", "batch_size": 512}
+        (out / "matrix.yaml").write_text(json.dumps(matrix | {"workloads": [workload]}))
+        arguments = ["--matrix", str(out / "matrix.yaml"), "--out", str(out), "--backend", "venv"]
+        with background_load(LOADS[load]), contextlib.redirect_stdout(io.StringIO()):
+            cli.main(["run", *arguments])
+    return load_summary(out)
+
+
+def alarms(befores: list[Summary], afters: list[Summary]) -> str:
+    changes = [compare(a, b) for a, b in product(befores, afters) if a is not b]
+    assert all(change.slowdown for each in changes for change in each), "a cell was not timed"
+    failed = sum(any(change.problems for change in each) for each in changes)
+    ratio = median(change.ratio for each in changes for change in each)
+    return f"{failed} of {len(changes)} ({ratio:.2f}×)"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    runs = [load_summary(path) for path in parser.parse_args().runs]
-    times = [run.cells[0].epoch_seconds for run in runs]
-    if len(runs) < 2 or min(map(len, times)) < 2:
-        parser.error("give at least two runs, each with at least two timed epochs")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--out", type=Path, default=Path("build/alarms"))
+    args = parser.parse_args()
+    warm_start.install()
+    Gatherer.lanes = lambda _: []  # only the times matter here
+    page.MOST_PLOTTED_WORKLOADS = 0
 
-    medians = [median(each) for each in times]
-    within = median(stdev(each) / median(each) for each in times)
-    print(
-        f"{len(runs)} runs. In the first cell, the standard deviation is {within:.1%} between "
-        f"epochs and {stdev(medians) / median(medians):.1%} between runs.\n"
-    )
-    print("| timed epochs | false alarms | 20% caught, in every cell | 20% caught, in one cell |")
-    print("| --: | --: | --: | --: |")
-    most = min(map(len, times))
-    for epochs in sorted({2, min(5, most), most}):
-        same = [with_times(run, epochs) for run in runs]
-        slower = [with_times(run, epochs, PLANTED_SLOWDOWN) for run in runs]
-        one_slower = [with_times(run, epochs, PLANTED_SLOWDOWN, cells=1) for run in runs]
-        counts = [failures(same, afters) for afters in (same, slower, one_slower)]
-        print(f"| {epochs} | {' | '.join(counts)} |")
+    runs: dict[tuple[str, str], list[Summary]] = {key: [] for key in product(ROUND, LOADS)}
+    for number, (at, fault), load in product(range(args.rounds), enumerate(ROUND), LOADS):
+        runs[fault, load].append(run(args.out / f"{number}-{at}-{load}", fault, load))
+
+    faults = list(dict.fromkeys(ROUND))
+    print("Comparisons that fail, with the median ratio of times, by planted fault:\n")
+    print(f"| before | after | {' | '.join(faults)} |\n| --- | --- |{' --: |' * len(faults)}")
+    for before, after in product(LOADS, LOADS):
+        counts = (alarms(runs["none", before], runs[fault, after]) for fault in faults)
+        print(f"| {before} | {after} | {' | '.join(counts)} |")
 
 
 if __name__ == "__main__":
