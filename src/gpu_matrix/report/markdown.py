@@ -34,7 +34,7 @@ def render(summary: Summary) -> str:
     lines += [f"- {escape(remark)}" for remark in remarks[:_MOST_REASONS]]
     lines += _more(len(remarks) - _MOST_REASONS, "note")
     if entries := layout.entries_to_accept(summary).splitlines()[:_MOST_ROWS]:
-        lines += ["", text.WHAT_TO_DO, "", *(f"    {line}" for line in entries)]
+        lines += ["", text.what_to_do(summary), "", *(f"    {line}" for line in entries)]
 
     failed = [check.finding for check in summary.checks if not check.passed]
     for finding in [each for each in layout.findings(summary) if each in failed][:_MOST_REASONS]:

@@ -39,7 +39,7 @@ def print_summary(summary: Summary, console: Console | None = None) -> None:
         if finding:
             print_line(console, f"{finding.cell_a} against {finding.cell_b}: {finding.headline}")
     if entries := layout.entries_to_accept(summary):
-        print_line(console, f"\n{text.WHAT_TO_DO}\n\n{entries}\n")
+        print_line(console, f"\n{text.what_to_do(summary)}\n\n{entries}\n")
 
 
 def print_line(console: Console, line: str, style: str = "") -> None:

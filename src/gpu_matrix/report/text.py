@@ -6,13 +6,15 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from gpu_matrix.formats.records import CellResult, Status, Summary
+from gpu_matrix.results.pairs import WRAPPER
 
 BLANK = "-"
 _WIDEST_INTERVAL = 1.3  # from its low end to its high end
-WHAT_TO_DO = (
-    "Keep the earlier version or change the model. If you have reviewed a difference and want it, "
-    "add its entry to the matrix file, with your reason:"
-)
+_REMEDIES = {
+    "versions": "Where two versions differ, keep the earlier one or change the part that is named.",
+    WRAPPER: "Where the wrapper differs from plain Keras, train without it and report the fault.",
+    "spread": "Where a cell ran on one device, remove the cause that is named.",
+}
 SIMULATED_NOTE = (
     "Logical CPU devices stood in for GPUs. They share the same cores, "
     "so times show overhead, not GPU speed-up."
@@ -78,6 +80,17 @@ def noise_note(summary: Summary) -> str | None:
     return (
         f"The host was too noisy to tell the speed-up of {count(noisy, 'cell')}." if noisy else None
     )
+
+
+def what_to_do(summary: Summary) -> str:
+    """The advice that leads up to the entries for `accept`."""
+    entries = [check.to_accept for check in summary.checks if check.to_accept]
+    kinds = {
+        "spread" if e.check == "spread" else WRAPPER if WRAPPER in e.between else "versions"
+        for e in entries
+    }
+    accept = "To accept what you have reviewed, add its entry to the matrix file, with your reason:"
+    return " ".join([*(remedy for kind, remedy in _REMEDIES.items() if kind in kinds), accept])
 
 
 def percent(value: float | None) -> str:

@@ -53,13 +53,16 @@ def speedup(plain: CellResult, cell: CellResult) -> tuple[float | None, tuple[fl
 
 def _pace(turns: Sequence[Turn], cpu: bool) -> tuple[float, float]:
     """The logarithm of a step's time in runs of the reference, and its standard error."""
+    from scipy import special  # Slow to import, and most commands do without it.
+
     count = min(_BLOCKS, len(turns))
     blocks = [
         turns[at * len(turns) // count : (at + 1) * len(turns) // count] for at in range(count)
     ]
     paces = [log(_step_time(block, cpu) / _reference_time(block, cpu)) for block in blocks]
-    # With few blocks, their deviation is itself uncertain. This is close to Student's correction.
-    return fmean(paces), stdev(paces) / sqrt(count) * (1 + 1.2 / (count - 1) + 4 / (count - 1) ** 3)
+    # With few blocks their deviation is itself uncertain, so the error is widened as a t-test's is.
+    widening = special.stdtrit(count - 1, 0.975) / special.ndtri(0.975)
+    return fmean(paces), float(stdev(paces) / sqrt(count) * widening)
 
 
 def _step_time(turns: Sequence[Turn], cpu: bool) -> float:

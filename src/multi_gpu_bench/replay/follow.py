@@ -75,6 +75,10 @@ class _Follower:
 
     def first_pass(self) -> Iterator[_Visit]:
         stepper, manifest = self._stepper, self._manifest
+        if manifest.rows:
+            # The first cell traced a whole batch to size it, and a trace moves Keras 2's seeds on.
+            stepper.load(self._read(manifest.first_step).before)
+            stepper.prepare(self._first_batch)
         for batch in islice(self._batches, manifest.first_step - 1):
             stepper.run(batch)
         stepper.reset_metrics()

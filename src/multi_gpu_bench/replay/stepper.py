@@ -20,6 +20,7 @@ from multi_gpu.compat import (
 from multi_gpu.compat.initializers import Initializer
 from multi_gpu.compat.types import Callback, Nest
 from multi_gpu.model.tracing import batch_rows
+from multi_gpu.partition.emit.streams import POSITION_NAME
 from multi_gpu_bench.cell.inventory import Inventory, VariableEntry
 from multi_gpu_bench.cell.pairing import LayerFacts, VariableFacts
 from multi_gpu_bench.replay.hooks import Hooks
@@ -368,8 +369,9 @@ def _build(model: Any, batch: Any) -> None:
 
 
 def _is_seed(variable: tf.Variable) -> bool:
-    """Keras's seed generators keep two integers, and TensorFlow's two or three."""
-    return variable.dtype.is_integer and tuple(variable.shape) in ((2,), (3,))
+    """Keras's seed generators keep two integers, TensorFlow's two or three, and the wrapper one."""
+    is_generator = variable.dtype.is_integer and tuple(variable.shape) in ((2,), (3,))
+    return is_generator or variable.name.startswith(POSITION_NAME)
 
 
 def _assign(variable: tf.Variable, value: np.ndarray) -> None:

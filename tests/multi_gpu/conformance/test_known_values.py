@@ -6,7 +6,7 @@ import pytest
 from multi_gpu import to_multi_gpu, unwrap
 from multi_gpu.compat import keras
 
-from .conformance.models.parts import compiled, contrastive_loss, layers
+from .models.parts import compiled, contrastive_loss, layers
 
 pytestmark = pytest.mark.filterwarnings("error::multi_gpu.UnsplitWarning")
 

@@ -14,7 +14,7 @@ import pytest
 from multi_gpu import placement, to_multi_gpu
 from multi_gpu.compat import keras
 
-from .conformance.harness import (
+from .harness import (
     BRIEF,
     assert_as_on_one_device,
     assert_same,
@@ -23,9 +23,9 @@ from .conformance.harness import (
     uneven_count,
     variables_of,
 )
-from .conformance.models import CASES
-from .conformance.models.parts import compiled, layers, regression, sandwich
-from .conformance.registry import FLOAT64_TOLERANCE, Draw
+from .models import CASES
+from .models.parts import compiled, layers, regression, sandwich
+from .registry import FLOAT64_TOLERANCE, Draw
 
 pytestmark = pytest.mark.filterwarnings("error::multi_gpu.UnsplitWarning")
 

@@ -1,5 +1,6 @@
 """Record in one model and follow in another, with and without a planted fault."""
 
+import itertools
 import shutil
 from dataclasses import replace
 from functools import cache, partial
@@ -314,3 +315,34 @@ def test_text_and_named_inputs_are_replayed(replay):
 
     found = replay(of_text(1.0), of_text(1.01))
     assert where(found) == [(Kind.COMPUTATION, 1, "layer output", "layer scale (Scale)")]
+
+
+def _wrap(model):
+    return multi_gpu.to_multi_gpu(model, 1, shards=2)
+
+
+class RawNoise(layers.Layer):
+    """Like Keras 2's dropout, it takes a new seed for each trace."""
+
+    def __init__(self, seed):
+        super().__init__(name="noise")
+        self.seeds = itertools.count(seed)
+
+    def call(self, x, training=False):
+        return x * tf.random.uniform(tf.shape(x), seed=next(self.seeds)) if training else x
+
+
+def test_cut_batches_leave_the_wrapper_on_plain_keras_s_random_stream(replay):
+    def noisy():
+        return classifier(layers.Dense(2000), RawNoise(1), optimizer="sgd")
+
+    found = replay(of(noisy), of(noisy, wrap=_wrap), max_bytes=4 * 2**20)
+    assert found.notes[0].startswith("Batches were cut")
+    assert found.causes == []
+
+
+def test_another_raw_stream_in_a_wrapped_model_is_only_a_stream(replay):
+    found = replay(
+        of(lambda: classifier(RawNoise(1))), of(lambda: classifier(RawNoise(50)), wrap=_wrap)
+    )
+    assert where(found) == [(Kind.RANDOM_STREAM, 1, "layer output", "layer noise (RawNoise)")]

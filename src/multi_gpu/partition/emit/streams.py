@@ -19,6 +19,7 @@ from multi_gpu.compat.types import (
 from multi_gpu.partition.emit.rebuilding import REBUILDABLE, rebuild
 from multi_gpu.partition.ir.values import Program
 
+POSITION_NAME = "stream_position"
 _SAMPLERS = {
     "RandomUniform": tf.raw_ops.StatelessRandomUniformV2,
     "RandomStandardNormal": tf.raw_ops.StatelessRandomNormalV2,
@@ -78,7 +79,7 @@ class Streams:
     def _reserve(self, op: tf.Operation, name: str, count: tf.Tensor) -> dict[str, Any]:
         """A twin's arguments for the next `count` counter values of a stream."""
         if name not in self._streams:
-            start = graphs.eager_variable(np.int64(0))
+            start = graphs.eager_variable(np.int64(0), name=POSITION_NAME)
             # Keras 2 moves its seeds on at every trace; the first ones hold.
             self._streams[name] = start, op.get_attr("seed"), op.get_attr("seed2")
         position, seed, second_seed = self._streams[name]
