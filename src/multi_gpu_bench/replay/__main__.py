@@ -15,8 +15,9 @@ from typing import Any
 import tensorflow as tf
 
 import multi_gpu
+from multi_gpu.devices import SIMULATE_VARIABLE
 from multi_gpu_bench.cell.setup import package_versions, set_up
-from multi_gpu_bench.cell.spec import TASKS_FILE, CellError, CellSpec, read_spec
+from multi_gpu_bench.cell.spec import SPEC_VARIABLE, TASKS_FILE, CellError, CellSpec, read_spec
 from multi_gpu_bench.cell.training import train_perturbed
 from multi_gpu_bench.replay import storage
 from multi_gpu_bench.replay.follow import follow
@@ -55,7 +56,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _do(task: dict[str, Any]) -> None:
     spec = replace(read_spec(), **task["cell"])
+    # A workload must find the variables that it had in its own cell.
+    os.environ[SPEC_VARIABLE] = spec.to_json()
     if spec.simulated:
+        os.environ[SIMULATE_VARIABLE] = str(spec.gpus)
         multi_gpu.simulate_devices(spec.gpus)
     else:
         tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[: spec.gpus], "GPU")
