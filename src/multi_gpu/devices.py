@@ -82,6 +82,12 @@ def select_devices(n_gpus: int) -> list[str]:
     return devices[:n_gpus]
 
 
+def gpus_share_a_card() -> bool:
+    """Whether some GPU is divided into several logical ones, which NCCL refuses to connect."""
+    parts = map(tf.config.get_logical_device_configuration, tf.config.get_visible_devices("GPU"))
+    return any(len(each or ()) > 1 for each in parts)
+
+
 def local_name(device: str) -> str:
     """A device's name without its job and task."""
     spec = tf.DeviceSpec.from_string(device)

@@ -1,6 +1,7 @@
 """What equal bits need from the process, and how to compare them."""
 
 import hashlib
+import os
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +18,8 @@ def make_reproducible(threads: int = 2) -> None:
         raise RuntimeError(
             "make_reproducible() came too late: call it before creating any model or tensor."
         ) from error
+    # Otherwise those few threads would launch the kernels of every GPU.
+    os.environ.setdefault("TF_GPU_THREAD_MODE", "gpu_private")
     tf.config.experimental.enable_op_determinism()
 
 

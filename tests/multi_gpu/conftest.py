@@ -8,6 +8,8 @@ from multi_gpu.devices import available_devices, is_simulated
 
 MOST_DEVICES = 4
 
+# Tests and the processes that they start share GPUs, and the first would take all their memory.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 if not is_simulated() and not tf.config.list_physical_devices("GPU"):
     multi_gpu.simulate_devices(MOST_DEVICES)
 multi_gpu.make_reproducible()

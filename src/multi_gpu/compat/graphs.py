@@ -201,7 +201,9 @@ def evaluate(op: tf.Operation, operands: Sequence[Any]) -> list[Any] | None:
 def eager_variable(initial: Any, device: str | None = None, name: str | None = None) -> tf.Variable:
     """A variable that outlives the current trace, which would refuse or repeat its creation."""
     with tf.init_scope(), tf.device(device):
-        return resource_variable_ops.ResourceVariable(tf.identity(initial), trainable=False, name=name)
+        return resource_variable_ops.ResourceVariable(
+            tf.identity(initial), trainable=False, name=name
+        )
 
 
 def capture(function: ConcreteFunction) -> list[tf.Tensor]:

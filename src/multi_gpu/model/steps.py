@@ -18,6 +18,7 @@ from multi_gpu.compat.types import (
 )
 from multi_gpu.model.forward import plain_calls
 from multi_gpu.model.tracing import Tracer, as_tensors, batch_rows, warn_unsplit
+from multi_gpu.partition.plan.balance import Balance
 from multi_gpu.partition.read.stated_shapes import lacks_shapes, stated_shapes
 from multi_gpu.sharding import Sharding
 
@@ -53,6 +54,11 @@ class Step:
             with plain_calls():
                 return self._plain_step(batch)
         return self.function(batch)
+
+    def balance(self, batch: Nest) -> Balance:
+        """How the work on this batch is shared. Ask a step that has not yet been traced."""
+        self.function.get_concrete_function(batch)
+        return self._tracer.balance
 
     def _plain_step(self, batch: Nest) -> Nest:
         outputs = getattr(self._model, f"{self._kind}_step")(batch)

@@ -16,12 +16,13 @@ from multi_gpu.compat.types import (
     Nest,
 )
 from multi_gpu.errors import RetraceWarning, UnsplitWarning
+from multi_gpu.model.imbalance import cause_of_imbalance
 from multi_gpu.partition.emit.emitter import Emitter
 from multi_gpu.partition.emit.exchange import Exchange
 from multi_gpu.partition.emit.schedule import compile_with_xla, take_turns
 from multi_gpu.partition.emit.streams import Streams, restarting_draws
-from multi_gpu.partition.ir.layout import Plan
 from multi_gpu.partition.ir.values import Program, Value
+from multi_gpu.partition.plan.balance import Balance, balance_of
 from multi_gpu.partition.plan.broadcasts import defer_broadcasts
 from multi_gpu.partition.plan.planner import make_plan
 from multi_gpu.partition.read.program import read_program
@@ -37,11 +38,11 @@ def as_tensors(data: Nest) -> Nest:
 
 
 def batch_rows(data: Nest) -> int | None:
-    """The leading size of the first tensor, which is what Keras takes for the batch size."""
-    for leaf in tf.nest.flatten(data):
-        if tf.is_tensor(leaf) and leaf.shape.rank != 0:
-            return None if leaf.shape.rank is None else leaf.shape[0]
-    return 1
+    """The leading size of the first tensor that has more than a single row, which all may share."""
+    tensors = (leaf for leaf in tf.nest.flatten(data) if tf.is_tensor(leaf))
+    sizes = (t.shape[0] if t.shape.rank else None for t in tensors if t.shape.rank != 0)
+    first = next(sizes, 1)
+    return next((size for size in sizes if (size or 0) > 1), 1) if first == 1 else first
 
 
 def warn_unsplit(sharding: Sharding, what: str) -> None:
@@ -64,6 +65,7 @@ class Tracer:
         self.name = name
         self.sharding = sharding
         self.xla = xla
+        self.balance = Balance()  # of the latest plan
         self._all_reduce = all_reduce
         self._streams = Streams()
         self._traces = 0
@@ -103,12 +105,13 @@ class Tracer:
     def plan(self, program: Program, given: int, rows: int) -> Emitter:
         """An emitter for a program whose first `given` inputs may hold the batch's rows."""
         rows = max(rows, 1)
-        self._count_trace(program)
+        is_first_shape = self._count_trace(program) == 1
         defer_broadcasts(program)
         plan = make_plan(program, program.inputs[:given], rows, self.xla)
         exchange = Exchange(self.sharding, rows, self._all_reduce)
-        if len(exchange.shards) > 1:
-            self._report_unsplit(plan)
+        self.balance = balance_of(plan, rows)
+        if cause := cause_of_imbalance(plan, self.balance, self.sharding, rows, is_first_shape):
+            warn_unsplit(self.sharding, f"In {self.name}, {cause}")
         if self.sharding.cluster is not None:
             with tf.init_scope():
                 description = {"computation": _digest(program), "rows": str(rows)}
@@ -127,7 +130,8 @@ class Tracer:
         if self.xla:
             compile_with_xla(graph)
 
-    def _count_trace(self, program: Program) -> None:
+    def _count_trace(self, program: Program) -> int:
+        """How many shapes the function has now been divided for."""
         self._traces += 1
         if self._traces > 1 and (draws := restarting_draws(program)):
             warnings.warn(
@@ -137,7 +141,7 @@ class Tracer:
                 RetraceWarning,
                 stacklevel=2,
             )
-        if next(self._shapes) == _MANY_SHAPES:
+        if (shapes := next(self._shapes)) == _MANY_SHAPES:
             warnings.warn(
                 f"{self.name} has now been divided anew {_MANY_SHAPES} times. Each new batch shape "
                 "takes that, and so does each new Python value that a call computes with: pad the "
@@ -145,19 +149,7 @@ class Tracer:
                 RetraceWarning,
                 stacklevel=2,
             )
-
-    def _report_unsplit(self, plan: Plan) -> None:
-        if not plan.unsplit:
-            return
-        nodes = plan.unsplit[::-1]
-        names = ", ".join(node.name for node in nodes[:3])
-        more = f" and {len(nodes) - 3} more" if len(nodes) > 3 else ""
-        warn_unsplit(
-            self.sharding,
-            f"In {self.name}, these ops run on one device: {names}{more}. Their shapes depend on "
-            "the data, or they are in a loop or branch that mixes rows or changes state. Give "
-            "the tensors static shapes, or move that work out of the loop.",
-        )
+        return shapes
 
 
 def _digest(program: Program) -> str:

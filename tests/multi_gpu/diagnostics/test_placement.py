@@ -123,6 +123,36 @@ def test_variables_stay_where_they_are_by_default(all_devices):
     }
 
 
+def test_a_step_without_targets_gets_its_batch_as_fit_gives_it(all_devices):
+    class Autoencoder(keras.Sequential):
+        def train_step(self, x):
+            return super().train_step((x * 0.5, x))
+
+    model = Autoencoder([keras.Input(X.shape[1:]), keras.layers.Dense(3)])
+    model.compile("sgd", "mse")
+    report = placement(to_multi_gpu(model, all_devices), X)
+    assert report.busiest_work_share == pytest.approx(1 / all_devices)
+
+
+@pytest.mark.filterwarnings("ignore::multi_gpu.UnsplitWarning")
+def test_work_whose_size_depends_on_the_data_is_counted_as_an_estimate(all_devices):
+    class Routed(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.expert = keras.layers.Dense(3), keras.layers.Dense(300)
+
+        def call(self, x):
+            x = self.gate(x)
+            return x + tf.reduce_mean(self.expert(tf.boolean_mask(x, x[:, 0] > 0)))
+
+    model, x = Routed(), X[:, 0, 0]
+    model(x)
+    model.compile("sgd", "mse", jit_compile=False)
+    report = placement(to_multi_gpu(model, all_devices), x, x)
+    assert report.busiest_work_share > 0.95
+    assert "estimate" in str(report)
+
+
 def test_a_plain_model_is_refused():
     with pytest.raises(TypeError, match="to_multi_gpu"):
         placement(classifier(), X, Y)

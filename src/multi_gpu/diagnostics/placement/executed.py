@@ -21,8 +21,11 @@ _BATCH_SLICES = (graphs.ARGUMENT_OP, "Const")
 _ALL_REDUCES = {"CollectiveReduceV2", "NcclAllReduce"}
 
 
-def tally(functions: list[Any]) -> dict[str, DeviceWork]:
-    """The work of each device, by local name, in the functions of `graphs.executed_graphs`."""
+def tally(functions: list[Any], rows: int = 0) -> dict[str, DeviceWork]:
+    """The work of each device, by local name, in the functions of `graphs.executed_graphs`.
+
+    In arithmetic, a size that depends on the data counts as `rows`.
+    """
     work: dict[str, DeviceWork] = defaultdict(DeviceWork)
     for function in functions:
         if not any(SHARD_SCOPE in node.name for node in function.post_optimization_graph.node):
@@ -35,11 +38,11 @@ def tally(functions: list[Any]) -> dict[str, DeviceWork]:
                     is_backward = "gradient_tape/" in node.name or "gradients/" in node.name
                     counts.backward_ops += is_backward
                     counts.forward_ops += not is_backward
-        _tally_tensors(function.post_optimization_graph, work)
+        _tally_tensors(function.post_optimization_graph, work, rows)
     return work
 
 
-def _tally_tensors(graph: GraphDef, work: dict[str, DeviceWork]) -> None:
+def _tally_tensors(graph: GraphDef, work: dict[str, DeviceWork], rows: int) -> None:
     tensors = graphs.inferred_tensors(graph)
     devices = {node.name: local_name(node.device) for node in graph.node}
     ring = len({devices[node.name] for node in graph.node if node.op in _ALL_REDUCES})
@@ -60,7 +63,13 @@ def _tally_tensors(graph: GraphDef, work: dict[str, DeviceWork]) -> None:
             here.bytes_in += each_way
             here.bytes_out += each_way
         if outputs:
-            here.flops += _flops(node, [_dims(tensor) for tensor in inputs], _dims(outputs[0]))
+            # A shard's sizes are all known, though Grappler loses some in a loop.
+            unknown = 0 if SHARD_SCOPE in node.name else rows
+            sizes = [_dims(tensor, unknown) for tensor in (*inputs, outputs[0])]
+            flops = _flops(node, sizes[:-1], sizes[-1])
+            here.flops += flops
+            if flops and any(dim.size < 0 for t in (*inputs, outputs[0]) for dim in t.shape.dim):
+                here.estimated_flops += flops
         if "Random" in node.op and "Key" not in node.op:
             here.random_samples += math.prod(_dims(outputs[0]))
         if node.op not in _BATCH_SLICES:
@@ -72,9 +81,9 @@ def _source(name: str) -> tuple[str, int]:
     return node, int(index or 0)
 
 
-def _dims(tensor: TensorProperties) -> list[int]:
-    """A size that is not known counts as 0."""
-    return [0] if tensor.shape.unknown_rank else [max(dim.size, 0) for dim in tensor.shape.dim]
+def _dims(tensor: TensorProperties, unknown: int = 0) -> list[int]:
+    sizes = [-1] if tensor.shape.unknown_rank else [dim.size for dim in tensor.shape.dim]
+    return [unknown if size < 0 else size for size in sizes]
 
 
 def _bytes(tensor: TensorProperties) -> int:

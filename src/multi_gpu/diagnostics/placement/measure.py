@@ -17,9 +17,12 @@ from multi_gpu.model.steps import Step
 from multi_gpu.model.tracing import as_tensors, batch_rows
 
 
-def placement(parallel: keras.Model, x: Nest, y: Nest = None) -> PlacementReport:
+def placement(
+    parallel: keras.Model, x: Nest, y: Nest = None, *, sample_weight: Nest = None
+) -> PlacementReport:
     """Run one training step on the batch `x`, `y`, and report what each device did.
 
+    `x` may also be a batched `tf.data.Dataset`, whose first batch is used.
     The model is left as it was. One that is not compiled is run under a gradient tape instead.
     """
     if not isinstance(parallel, ParallelModel):
@@ -27,7 +30,8 @@ def placement(parallel: keras.Model, x: Nest, y: Nest = None) -> PlacementReport
     model, sharding = unwrap(parallel), parallel.sharding
     if model.run_eagerly:
         raise ValueError("With run_eagerly=True, one device does all the work; there is no graph.")
-    batch = as_tensors((x,) if y is None else (x, y))
+    batch = _as_fit_gives(x, y, sample_weight)
+    rows = batch_rows(batch) or 1
     snapshot = Snapshot(model)
     try:
         # Only a function's first run shows its graphs, so these are traced anew. XLA would hide
@@ -36,11 +40,13 @@ def placement(parallel: keras.Model, x: Nest, y: Nest = None) -> PlacementReport
             if is_compiled(model):
                 Step(model, "train", sharding, xla=False)(batch)
             else:
-                _differentiate(wrap(model, sharding), batch[0])
+                _differentiate(
+                    wrap(model, sharding), keras.utils.unpack_x_y_sample_weight(batch)[0]
+                )
     finally:
         snapshot.restore()
-    work = tally(functions)
-    for shard in sharding.local(sharding.split(batch_rows(batch) or 1)):
+    work = tally(functions, rows)
+    for shard in sharding.local(sharding.split(rows)):
         work[local_name(shard.device)].rows += shard.rows
     return PlacementReport(
         devices={device: work[device] for device in map(local_name, sharding.devices)},
@@ -51,6 +57,16 @@ def placement(parallel: keras.Model, x: Nest, y: Nest = None) -> PlacementReport
         ),
         simulated=is_simulated(),
     )
+
+
+def _as_fit_gives(x: Nest, y: Nest, sample_weight: Nest) -> Nest:
+    if not isinstance(x, tf.data.Dataset):
+        return as_tensors(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
+    if y is not None or sample_weight is not None:
+        raise ValueError("A dataset brings its own targets and weights: pass neither.")
+    for batch in x.take(1):
+        return batch
+    raise ValueError("The dataset is empty.")
 
 
 def _differentiate(parallel: keras.Model, x: Nest) -> None:

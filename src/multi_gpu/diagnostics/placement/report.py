@@ -24,6 +24,8 @@ class DeviceWork:
     """Bytes sent to other devices."""
     largest_tensor_bytes: int = 0
     """The largest result of any op here, the batch itself aside."""
+    estimated_flops: int = 0
+    """The part of `flops` in which a size that depends on the data was taken as the batch's."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class PlacementReport:
             f"The busiest device does {self.busiest_work_share:.0%} of the convolution and "
             "matrix work."
         )
+        if any(work.estimated_flops for work in self.devices.values()):
+            lines.append("That is an estimate: sizes that depend on the data count as the batch's.")
         if self.ring_traffic_bytes:
             ratio = self.busiest_traffic_bytes / self.ring_traffic_bytes
             lines.append(f"The busiest device moves {ratio:.2f}× the bytes of a ring all-reduce.")

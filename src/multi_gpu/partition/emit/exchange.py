@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
+from multi_gpu.devices import gpus_share_a_card
 from multi_gpu.partition.ir.layout import Partial
 from multi_gpu.partition.ir.values import Value
 from multi_gpu.partition.rules.arithmetic import HALF_TYPES
@@ -123,7 +124,7 @@ class Exchange:
             total = self._relayed_sum(pieces)
             with tf.device(self._host):
                 return self._cluster.all_reduce(total)
-        if len(pieces) == 1 or len(pieces) != len(self._devices):
+        if len(pieces) == 1 or len(pieces) != len(self._devices) or gpus_share_a_card():
             return self._relayed_sum(pieces)
         group = _group_keys.setdefault(self._devices, 2000 + len(_group_keys))
         instance = next(_instance_keys)

@@ -13,9 +13,14 @@ _HEAVY = (
 )
 
 
+def is_product(kind: str) -> bool:
+    """Whether ops of this type are convolutions or matrix products."""
+    return kind.startswith(_HEAVY) or kind == "CudnnRNN"
+
+
 def is_heavy(node: Node) -> bool:
     """Whether a node is, or holds, a convolution or a matrix product."""
-    return any(inner.type.startswith(_HEAVY) or inner.type == "CudnnRNN" for inner in node.walk())
+    return any(is_product(inner.type) for inner in node.walk())
 
 
 def heavy_work_and_its_sources(program: Program) -> set[Node]:

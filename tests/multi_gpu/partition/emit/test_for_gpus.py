@@ -1,0 +1,22 @@
+"""Steps that are traced for GPUs and never run, so that no GPU is needed."""
+
+import pytest
+import tensorflow as tf
+
+from multi_gpu.compat import keras
+from multi_gpu.devices import host_device
+from multi_gpu.model.steps import Step
+from multi_gpu.sharding import Sharding
+
+
+@pytest.mark.parametrize(("logical_gpus_on_a_card", "all_reduces"), [(0, 2), (1, 2), (2, 0)])
+def test_nccl_is_used_only_between_cards(monkeypatch, logical_gpus_on_a_card, all_reduces):
+    model = keras.Sequential([keras.Input((256,)), keras.layers.Dense(256)])
+    model.compile("sgd", "mse")
+    sharding = Sharding(("/device:GPU:0", "/device:GPU:1"), host_device())
+    parts = [tf.config.LogicalDeviceConfiguration()] * logical_gpus_on_a_card or None
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a card"])
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda card: parts)
+    batch = tf.zeros((4, 256)), tf.zeros((4, 256))
+    graph = Step(model, "train", sharding, xla=False).function.get_concrete_function(batch).graph
+    assert sum(op.type == "NcclAllReduce" for op in graph.get_operations()) == all_reduces
