@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ..test_cifar10 import write_cifar
+from ..datasets.test_cifar10 import write_cifar
 from .command import SMALL, Run, train, workers_flag
 
 slow = pytest.mark.slow
