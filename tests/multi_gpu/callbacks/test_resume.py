@@ -268,7 +268,7 @@ def test_kill_during_a_write(tmp_path, all_devices):
     environment = os.environ | ({"MULTI_GPU_SIMULATE": "1"} if is_simulated() else {})
     killed = subprocess.run([sys.executable, runs.__file__, tmp_path / "a", "8"], env=environment)
     assert killed.returncode == -signal.SIGKILL
-    assert (tmp_path / "a" / "writing.partial").exists()
+    assert list((tmp_path / "a").glob(".*.partial"))
     assert ExactResume(tmp_path / "a").saved_position() == (1, 2, 7)
 
     hashes = set()
