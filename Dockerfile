@@ -3,8 +3,8 @@
 #   docker build --build-arg TF_VERSION=2.22 --build-arg FLAVOUR=cuda .
 #
 # It holds none of this project's code, which `gpu-matrix run` mounts, so a source change
-# rebuilds nothing. BASE_IMAGE needs Python 3.11. It may be an image built from this file:
-# that is how another Keras or a workload's requirements are added to a version.
+# rebuilds nothing. BASE_IMAGE needs Python 3.11. Another Keras or a workload's requirements
+# are added to a version's image by running only the last two steps on it.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
@@ -31,10 +31,10 @@ RUN set -eu; \
         --no-deps --require-hashes ${offline:-} -r ./*.txt; \
     packages=/opt/cell/venv/lib/python3.11/site-packages; \
     rm -rf ./*.whl ./*.txt "$packages/tensorflow/include"; \
-    if [ "$FLAVOUR" = cuda ]; then \
+    if [ -d "$packages/nvidia" ]; then \
         mkdir -p cuda; \
         ln -sf "$packages"/nvidia/*/lib/*.so* cuda/; \
         find "$packages/nvidia" -name ptxas -exec ln -sf {} venv/bin/ \; ; \
     fi; \
-    venv/bin/python -c "import hypothesis, keras, pytest, tensorflow"; \
-    if [ -d "$packages/tf_keras" ]; then venv/bin/python -c "import tf_keras"; fi
+    if [ -d "$packages/tf_keras" ]; then legacy=", tf_keras"; fi; \
+    venv/bin/python -c "import hypothesis, keras, pytest, tensorflow${legacy:-}"

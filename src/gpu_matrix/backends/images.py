@@ -57,14 +57,22 @@ def ensure_image(engine: Engine, base: str, software: Software, scratch: Path, l
             with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as context:
                 version = software.environment.series
                 _fill_context(Path(context), f"tf{version}-{software.flavour}.txt", entries, log)
+                recipe = assets.DOCKERFILE.read_text()
+                Path(context, "Dockerfile").write_text(_as_layer(recipe) if parent else recipe)
                 arguments = {"BASE_IMAGE": base, "TF_VERSION": version, "FLAVOUR": software.flavour}
                 engine.build(Path(context), tag, arguments, log)
     return tag
 
 
+def _as_layer(recipe: str) -> str:
+    """Only the installation. On some storage drivers each step walks through all of TensorFlow."""
+    copy = "COPY --chown=65534:65534 ci/locks/*.txt ci/wheels /opt/cell/"
+    installation = recipe.partition("\nRUN ")[2]
+    return f"ARG BASE_IMAGE\nFROM ${{BASE_IMAGE}}\n{copy}\nRUN {installation}"
+
+
 def _fill_context(context: Path, lock_name: str, entries: list[str], log: Path) -> None:
     """The host fetches the wheels, since only it has the user's index settings and certificates."""
-    shutil.copy(assets.DOCKERFILE, context)
     lock = context / "ci" / "locks" / lock_name
     lock.parent.mkdir(parents=True)
     lock.write_text("\n".join(entries) + "\n")
