@@ -43,6 +43,11 @@ class Job:
     memory_bytes: int | None = None
 
 
+def kernel_cache_variables(folder: str) -> dict[str, str]:
+    """A GPU newer than a wheel's kernels compiles them, which can take half an hour each time."""
+    return {"CUDA_CACHE_PATH": folder, "CUDA_CACHE_MAXSIZE": str(2**32 - 1)}
+
+
 class Exit(NamedTuple):
     code: int  # 128 + N after signal N
     out_of_memory: bool = False

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from gpu_matrix import assets
 from gpu_matrix.backends import images
-from gpu_matrix.backends.base import Job, Mount, Poll
+from gpu_matrix.backends.base import Job, Mount, Poll, kernel_cache_variables
 from gpu_matrix.backends.docker_engine import ContainerSpec, Engine
 from gpu_matrix.backends.gpus import Gpu
 from gpu_matrix.errors import HostError
@@ -42,6 +42,7 @@ class DockerBackend:
         self._base = base
         self._scratch = scratch
         self._owner = owner_id(out)
+        self._kernels = scratch / "kernels"
         self._tags: dict[Software, str] = {}
         self._alive = FileLock(scratch / "alive", mode=0o644, thread_local=False)
 
@@ -85,6 +86,9 @@ class DockerBackend:
                 job.log.touch()
                 for path in (job.work_dir, job.log):
                     cleanup.enter_context(self._lent(path))
+            if any(job.gpus for job in jobs):
+                self._kernels.mkdir(exist_ok=True)
+                cleanup.enter_context(self._lent(self._kernels))
             cleanup.enter_context(self._alive)
             group = f"gpu-matrix-{uuid.uuid4().hex[:12]}"
             labels = {OWNER_LABEL: self._owner, _GROUP_LABEL: group}
@@ -123,13 +127,18 @@ class DockerBackend:
             variables={
                 **job.variables,
                 "USER": "cell",
-                **({} if job.gpus else {"CUDA_VISIBLE_DEVICES": "-1"}),
+                **(
+                    kernel_cache_variables("/kernels")
+                    if job.gpus
+                    else {"CUDA_VISIBLE_DEVICES": "-1"}
+                ),
             },
             user=f"{os.getuid()}:{os.getgid()}" if os.getuid() else f"{NOBODY}:{NOBODY}",
             work_dir="/output",
             readable={self.locate(mount): mount.source for mount in job.mounts}
             | {"/alive": Path(self._alive.lock_file)},
-            writable={"/output": job.work_dir, "/log": job.log},
+            writable={"/output": job.work_dir, "/log": job.log}
+            | ({"/kernels": self._kernels} if job.gpus else {}),
             labels=labels,
             gpu_ids=[gpu.uuid for gpu in job.gpus],
             memory_bytes=job.memory_bytes,

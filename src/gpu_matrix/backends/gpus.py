@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from packaging.version import Version
 
 from gpu_matrix.errors import HostError
 
@@ -37,6 +38,16 @@ def installed_gpus() -> list[Gpu]:
     if reply.returncode and "No devices were found" not in reply.stdout:
         raise HostError(f"nvidia-smi failed: {(reply.stdout + reply.stderr).strip()[:300]}")
     return gpus
+
+
+def compute_capabilities() -> dict[str, Version]:
+    """By UUID. It is empty where the driver is too old to say."""
+    query = ("nvidia-smi", "--query-gpu=uuid,compute_cap", "--format=csv,noheader")
+    with suppress(OSError, subprocess.SubprocessError):
+        reply = subprocess.check_output(query, text=True, timeout=60, stderr=subprocess.DEVNULL)
+        found = re.findall(r"^(GPU-\S+), (\d+\.\d+)$", reply, re.MULTILINE)
+        return {uuid: Version(capability) for uuid, capability in found}
+    return {}
 
 
 def visible_gpus() -> list[Gpu]:

@@ -15,7 +15,7 @@ import psutil
 from filelock import FileLock
 
 from gpu_matrix import assets
-from gpu_matrix.backends.base import Exit, Job, Mount, Poll
+from gpu_matrix.backends.base import Exit, Job, Mount, Poll, kernel_cache_variables
 from gpu_matrix.formats.records import BackendName
 from gpu_matrix.software import installers, locks
 from gpu_matrix.software.locks import Software
@@ -70,7 +70,8 @@ class VenvBackend:
                     process = subprocess.Popen(
                         ["/bin/sh", "-c", _TETHER, "sh", folder / "bin" / "python", *job.arguments],
                         cwd=job.work_dir,
-                        env=_variables(job, folder, home),
+                        env=_variables(job, folder, home)
+                        | kernel_cache_variables(str(self._scratch / "kernels")),
                         stdin=subprocess.PIPE,
                         stdout=log,
                         stderr=log,

@@ -13,6 +13,7 @@ from gpu_matrix.backends.docker_engine import Engine
 from gpu_matrix.errors import HostError
 from gpu_matrix.matrix.cells import Cell
 from gpu_matrix.report.text import count
+from gpu_matrix.software.gpu_support import compiles_kernels_for, oldest_capability
 
 # The oldest Linux driver for CUDA 12, which every supported TensorFlow is built on.
 OLDEST_DRIVER = 525
@@ -52,6 +53,7 @@ def examine(cells: Sequence[Cell], out: Path, require_gpu: bool) -> list[Diagnos
         driver,
         _toolkit(engine, Health.PROBLEM if engine and installed else lacking),
         _gpus(installed, max((cell.devices for cell in cells), default=1), lacking),
+        *(_rows(cells) if installed else []),
         *_disks(engine, out, len({cell.environment.tensorflow for cell in cells}), bool(installed)),
     ]
 
@@ -136,6 +138,31 @@ def _gpus(installed: Sequence[gpus.Gpu], needed: int, lacking: Health) -> Diagno
         remedy = "Bits can differ between models. Name one kind in CUDA_VISIBLE_DEVICES."
         return Diagnosis("GPUs", Health.WARNING, found, remedy)
     return Diagnosis("GPUs", Health.OK, found)
+
+
+def _rows(cells: Sequence[Cell]) -> Iterator[Diagnosis]:
+    """Which rows of the matrix have kernels for the visible GPUs."""
+    known = gpus.compute_capabilities()
+    try:
+        capabilities = [known[gpu.uuid] for gpu in gpus.visible_gpus() if gpu.uuid in known]
+    except HostError:  # the line on GPUs has said why
+        return
+    if not capabilities:
+        return
+    oldest, newest = min(capabilities), max(capabilities)
+    rows = list(dict.fromkeys(cell.environment for cell in cells))
+    unfit = [row.id for row in rows if oldest < oldest_capability(row)]
+    slow = [row.id for row in rows if row.id not in unfit and compiles_kernels_for(row, newest)]
+    if fit := [row.id for row in rows if row.id not in unfit + slow]:
+        yield Diagnosis("Rows", Health.OK, f"{', '.join(fit)} can run on capability {oldest}")
+    if slow:
+        found = f"{', '.join(slow)} must first compile kernels for capability {newest}"
+        remedy = "That can take half an hour in a row's first cell, so raise `timeout`."
+        yield Diagnosis("Rows", Health.WARNING, found, remedy)
+    if unfit:
+        found = f"{', '.join(unfit)} cannot run on compute capability {oldest}"
+        remedy = "Leave those rows out with `exclude` or --only, or use newer GPUs."
+        yield Diagnosis("Rows", Health.PROBLEM, found, remedy)
 
 
 def _disks(engine: Engine | None, out: Path, versions: int, cuda: bool) -> Iterator[Diagnosis]:

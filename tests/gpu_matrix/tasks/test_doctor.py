@@ -1,11 +1,16 @@
+import re
 import shutil
 from types import SimpleNamespace
 
 import pytest
+from packaging.version import Version
 
+from gpu_matrix import assets
 from gpu_matrix.backends import gpus
 from gpu_matrix.cli import main
 from gpu_matrix.errors import HostError
+from gpu_matrix.matrix.environments import resolve
+from gpu_matrix.software.gpu_support import oldest_capability
 from gpu_matrix.tasks import doctor
 
 
@@ -19,6 +24,7 @@ def host(monkeypatch, tmp_path):
         models=["A100"] * 4,
         programs={"docker", "nvidia-smi", "nvidia-container-runtime-hook"},
         free_gib=500,
+        capability="8.0",
     )
 
     def connect():
@@ -33,6 +39,7 @@ def host(monkeypatch, tmp_path):
 
     monkeypatch.setattr(doctor.Engine, "connect", connect)
     monkeypatch.setattr(gpus, "installed_gpus", installed_gpus)
+    monkeypatch.setattr(gpus, "compute_capabilities", lambda: {"GPU-0": Version(host.capability)})
     monkeypatch.setattr(shutil, "which", lambda name: name in host.programs)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=host.free_gib * 2**30))
     for variable in ("CUDA_VISIBLE_DEVICES", "DOCKER_HOST"):
@@ -61,6 +68,8 @@ def test_a_healthy_host_passes(host, capsys):
         ({"programs": {"docker", "nvidia-smi"}}, "nvidia-ctk runtime configure", (3, 3)),
         ({"models": ["A100"] * 2}, "a host with more GPUs", (0, 3)),
         ({"models": ["A100", "T4"] * 2}, "Name one kind", (0, 0)),
+        ({"capability": "7.0"}, "tf2.22 cannot run on compute capability 7.0", (3, 3)),
+        ({"capability": "12.0"}, "tf2.22 must first compile kernels", (0, 0)),
         ({"free_gib": 5}, "docker image rm", (0, 0)),
         ({"free_gib": 0.2}, "another --out", (3, 3)),
     ],
@@ -76,3 +85,20 @@ def test_it_counts_only_the_gpus_that_are_visible(host, capsys, monkeypatch):
     assert main(["doctor", "--require-gpu"]) == 3
     assert "CUDA_VISIBLE_DEVICES hides 3; the largest cell needs 4" in capsys.readouterr().out
     assert main(["doctor", "--require-gpu", "--only", "*gpu1"]) == 0
+
+
+@pytest.mark.parametrize(
+    "lock", sorted(assets.LOCKS.glob("tf*-cuda.txt")), ids=lambda lock: lock.stem
+)
+def test_the_rows_that_refuse_a_v100_are_those_whose_cudnn_does(lock):
+    cudnn = Version(re.search(r"nvidia-cudnn-cu12==(\S+)", lock.read_text())[1])
+    refuses = oldest_capability(resolve(lock.stem.split("-")[0])) > Version("7.0")
+    assert refuses == (cudnn >= Version("9.11"))
+
+
+def test_capabilities_are_read_from_nvidia_smi(tmp_path, monkeypatch):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\nprintf 'GPU-a, 7.0\\nGPU-b, 12.0\\nGPU-c, [N/A]\\n'\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    assert gpus.compute_capabilities() == {"GPU-a": Version("7.0"), "GPU-b": Version("12.0")}
