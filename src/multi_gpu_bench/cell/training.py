@@ -15,6 +15,7 @@ from multi_gpu import UnsplitWarning, to_multi_gpu, weights_sha256
 from multi_gpu.compat import backing_variable, keras, state_variables
 from multi_gpu.compat.types import Callback
 from multi_gpu_bench.cell import health
+from multi_gpu_bench.cell.determinism import naming_refused_ops
 from multi_gpu_bench.cell.setup import describe_machine, set_up
 from multi_gpu_bench.cell.spec import INITIAL_WEIGHTS_FILE, CellError, CellSpec, report_progress
 from multi_gpu_bench.cell.spread import measure_spread
@@ -36,6 +37,7 @@ class _Trainee:
         self.batches, self._shuffle_for = workload.shuffled()
         self._metric = spec.workload.metric
 
+    @naming_refused_ops()
     def fit(self, epochs: range, callbacks: list[Callback], verbose: int = 2) -> Any:
         """One `fit`, as a user's callbacks expect."""
         options = dict(self.workload.fit_options)
@@ -56,6 +58,7 @@ class _Trainee:
             **options,
         )
 
+    @naming_refused_ops()
     def evaluate(self) -> dict[str, Any]:
         batches = self.workload.dataset(self.workload.test)
         scores: dict[str, Any] = self.model.evaluate(batches, return_dict=True, verbose=2)

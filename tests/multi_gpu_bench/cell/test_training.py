@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from multi_gpu_bench.cell import training
 from multi_gpu_bench.cell.spec import CellError
@@ -97,3 +98,17 @@ def test_damaged_initial_weights_name_their_file_and_the_remedy(train, tmp_path)
     stored.write_bytes(stored.read_bytes()[:200])
     with pytest.raises(CellError, match=r"initial-weights/own.npz is damaged.*without --resume"):
         train("return compiled(), (x, x), (x, x)", initial_weights=str(stored))
+
+
+def test_an_op_that_refuses_determinism_is_named_with_the_way_on(train, monkeypatch):
+    def refuse(*_, **__):
+        message = (
+            "Graph execution error:\n\nA deterministic GPU implementation of fused batch-norm "
+            "backprop, when training is disabled, is not currently available.\n"
+            "\t [[{{node top_bn/FusedBatchNormGradV3}}]]"
+        )
+        raise tf.errors.UnimplementedError(None, None, message)
+
+    monkeypatch.setattr(training.keras.Model, "fit", refuse)
+    with pytest.raises(CellError, match=r"top_bn/FusedBatchNormGradV3 .*BatchNormalization layers"):
+        train("return compiled(), (x, x), (x, x)")
