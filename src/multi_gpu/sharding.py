@@ -1,6 +1,6 @@
 """Which rows of a batch go to which worker and device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from multi_gpu.cluster import Cluster
 
@@ -15,6 +15,8 @@ class Shard:
     batch: int
     worker: int
     device: str
+    # Keeping the order of additions costs a GPU a change of layout at each of them.
+    adds_in_order: bool = True
 
     @property
     def rows(self) -> int:
@@ -37,6 +39,8 @@ class Sharding:
     fixed_shards: int | None = None
     variables_on_host: bool = False
     cluster: Cluster | None = None
+    # With variables_on="all", the device that each weight has been given so far, by its id.
+    owners: dict[int, str] | None = field(default=None, compare=False)
 
     @property
     def rank(self) -> int:
@@ -66,8 +70,11 @@ class Sharding:
             for worker in sorted(set(workers))
             for slot in _spread(workers.count(worker), len(self.devices))
         ]
+        in_order = self.fixed_shards is not None or self.device_type != "GPU"
         return [
-            Shard(index, bounds[index], bounds[index + 1], rows, worker, self.devices[slot])
+            Shard(
+                index, bounds[index], bounds[index + 1], rows, worker, self.devices[slot], in_order
+            )
             for index, (worker, slot) in enumerate(zip(workers, slots, strict=True))
         ]
 

@@ -107,10 +107,10 @@ MOVED_NAMES = {
     "multi_gpu.cluster.callbacks_for_this_worker": "multi_gpu.callbacks.workers.callbacks_for_this_worker",
     "multi_gpu.cluster.config.DEFAULT_TIMEOUT_SECONDS": "multi_gpu_common.durations.DEFAULT_WORKER_TIMEOUT",
     "multi_gpu.compat.probing.held_optimizers": "multi_gpu.compat.models.held_optimizers",
-    "multi_gpu.partition.emit.BlockEmitter": "multi_gpu.partition.emit.emitter.BlockEmitter",
+    "multi_gpu.partition.emit.BlockEmitter": "multi_gpu.partition.emit.blocks.BlockEmitter",
     "multi_gpu.partition.emit.EXCHANGE_SCOPE": "multi_gpu.partition.emit.emitter.EXCHANGE_SCOPE",
     "multi_gpu.partition.emit.Emitter": "multi_gpu.partition.emit.emitter.Emitter",
-    "multi_gpu.partition.emit.SHARD_SCOPE": "multi_gpu.partition.emit.emitter.SHARD_SCOPE",
+    "multi_gpu.partition.emit.SHARD_SCOPE": "multi_gpu.partition.emit.blocks.SHARD_SCOPE",
     "multi_gpu.partition.plan.Plan": "multi_gpu.partition.plan.planner.Plan",
     "multi_gpu.partition.plan.make_plan": "multi_gpu.partition.plan.planner.make_plan",
 }

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import config
 
 import multi_gpu
 from multi_gpu.devices import available_devices, is_simulated
@@ -32,6 +33,14 @@ def pytest_generate_tests(metafunc):
 def all_devices():
     """The largest device count under test."""
     return max(device_counts())
+
+
+@pytest.fixture
+def xla_allowed():
+    """Keras turns `jit_compile` off under op determinism."""
+    config.disable_op_determinism()
+    yield
+    config.enable_op_determinism()
 
 
 def pytest_runtest_setup(item):

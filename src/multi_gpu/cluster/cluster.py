@@ -1,8 +1,11 @@
 """What the workers of one job do together."""
 
+import functools
 import hashlib
 import json
+import os
 import random
+import socket
 import struct
 import warnings
 from collections.abc import Mapping, Sequence
@@ -34,7 +37,8 @@ class Cluster:
         self.size = len(config.workers)
         self.is_chief = config.rank == 0
         self._workers = config.workers
-        self._steps, self._messages, heartbeat = (Group(n, self.rank, self.size) for n in range(3))
+        groups = (Group(number, self.rank, self.size) for number in range(4))
+        self._steps, self._messages, heartbeat, self._gpus = groups
         self.watchdog = Watchdog(config, heartbeat)
         self._warned_of_data = False
 
@@ -42,9 +46,23 @@ class Cluster:
         """Stacks every worker's `tensor` by rank, bit for bit. The shapes must be equal."""
         return self._steps.all_gather(tensor)
 
-    def all_reduce(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Sums every worker's `tensor`, in an order that depends on the number of workers."""
+    def all_reduce(self, tensor: tf.Tensor, after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
+        """Sums every worker's `tensor`, in an order that depends on the number of workers.
+
+        A tensor on a GPU goes by NCCL, once the sums `after` are through.
+        """
+        on_gpu = tf.DeviceSpec.from_string(tensor.device).device_type == "GPU"
+        if on_gpu and tensor.dtype in (tf.float32, tf.float64) and self._each_has_its_own_gpu:
+            return self._gpus.all_reduce_by_nccl(tensor, after)
         return self._steps.all_reduce(tensor)
+
+    @functools.cached_property
+    def _each_has_its_own_gpu(self) -> bool:
+        """NCCL refuses two workers on one card."""
+        first = tf.config.get_visible_devices("GPU")[0].name
+        with tf.init_scope():
+            mine = f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')} {first}"
+            return len(set(self.exchange("the first GPU", mine))) == self.size
 
     def guard(self) -> AbstractContextManager[None]:
         """Wraps code that runs collectives: a lost peer then raises ClusterError in time."""

@@ -1,6 +1,7 @@
-"""TensorFlow's collective ops for any dtype, and for bytes, on the workers' host CPUs."""
+"""TensorFlow's collective ops for any dtype, and for bytes, between the workers."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -59,6 +60,21 @@ class Group:
                 merge_op="Add",
                 final_op="Id",
                 ordering_token=[],
+                **self._keys(next(self._fresh_keys)),
+            )
+        run_unordered(total)
+        total.set_shape(tensor.shape)
+        return total
+
+    def all_reduce_by_nccl(self, tensor: tf.Tensor, after: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Sums on the tensor's own GPU. NCCL hangs unless all workers keep to one order."""
+        with tf.device(tensor.device), tf.control_dependencies(list(after)):
+            total = tf.raw_ops.CollectiveReduceV2(
+                input=tensor,
+                merge_op="Add",
+                final_op="Id",
+                ordering_token=[],
+                communication_hint="nccl",
                 **self._keys(next(self._fresh_keys)),
             )
         run_unordered(total)

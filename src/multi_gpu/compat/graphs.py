@@ -87,6 +87,11 @@ def can_be_inlined(call: tf.Operation) -> bool:
     return not function_flags(call, "f") & {"_XlaMustCompile", "_noinline"}
 
 
+def is_compiled(call: tf.Operation) -> bool:
+    """Whether the function has `jit_compile=True`."""
+    return "_XlaMustCompile" in function_flags(call, "f")
+
+
 def _flags(function: FunctionDef) -> set[str]:
     return {name for name, value in function.attr.items() if value.b}
 
@@ -265,6 +270,26 @@ def inferred_tensors(graph: GraphDef) -> dict[str, list[TensorProperties]]:
     meta_graph = tf.compat.v1.MetaGraphDef(graph_def=graph)
     meta_graph.collection_def["train_op"].node_list.value.extend(node.name for node in graph.node)
     return dict(Item(meta_graph).GetOpProperties())
+
+
+def bodies_of(
+    node: NodeDef, shapes: Sequence[tf.TensorShape], graph: GraphDef
+) -> Iterator[tf.Graph]:
+    """The functions that a node of an optimised GraphDef calls, on inputs of these shapes."""
+    names = _called_names(node)
+    for function in graph.library.function if names else ():
+        if function.signature.name in names:
+            # A branch does not get the tensor that chooses it.
+            given = shapes[len(shapes) - len(function.signature.input_arg) :]
+            with tf.Graph().as_default():
+                tf.import_graph_def(tf.compat.v1.GraphDef(library=_library_of(function, graph)))
+                body = function_def_to_graph.function_def_to_graph(function, input_shapes=given)
+            yield body
+
+
+def _library_of(function: FunctionDef, graph: GraphDef) -> Any:
+    """Most functions call no others, and a whole library takes long to import."""
+    return graph.library if any(map(_called_names, function.node_def)) else None
 
 
 @contextmanager

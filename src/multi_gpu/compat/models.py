@@ -148,6 +148,22 @@ def optimizer_variables(model: keras.Model) -> dict[str, tf.Variable]:
     return variables_of_optimizers(optimizers(model))
 
 
+def slot_variables(optimizer: Optimizer, weight: Weight) -> list[tf.Variable]:
+    """What an optimizer keeps for one weight, such as its momentum."""
+    slots = []
+    owners: set[Optimizer] = {optimizer, getattr(optimizer, "inner_optimizer", optimizer)}
+    for owner in owners:
+        if hasattr(owner, "_slots"):  # Keras 2's legacy optimizers
+            slots += owner._slots.get(backing_variable(weight)._unique_id, {}).values()
+            continue
+        indices = getattr(owner, "_trainable_variables_indices" if KERAS_3 else "_index_dict", {})
+        if (index := indices.get(owner._var_key(weight)) if indices else None) is not None:
+            lists = (v for v in vars(owner).values() if isinstance(v, list))
+            slots += [each[index] for each in lists if len(each) == len(indices)]
+    variables = [backing_variable(slot) for slot in slots if hasattr(slot, "assign")]
+    return [variable for variable in variables if variable is not backing_variable(weight)]
+
+
 def metric_variables(model: keras.Model) -> dict[str, tf.Variable]:
     """The running totals of the model's metrics, as far as they have been built."""
     return _numbered("metrics", (v for metric in model.metrics for v in metric.variables))
@@ -191,7 +207,11 @@ def move_variable(variable: tf.Variable, device: str) -> bool:
 def move_model(model: keras.Model, device: str) -> None:
     """Move all of a model's variables to a device."""
     variables = state_variables(model) | optimizer_variables(model) | metric_variables(model)
-    if sum(move_variable(variable, device) for variable in variables.values()):
+    move_variables(model, [(variable, device) for variable in variables.values()])
+
+
+def move_variables(model: keras.Model, places: Iterable[tuple[tf.Variable, str]]) -> None:
+    if sum(move_variable(variable, device) for variable, device in places):
         forget_step_functions(model)
 
 

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from multi_gpu.compat import keras, models, step_functions
+from multi_gpu.compat import keras, step_functions
 from multi_gpu.compat.types import Nest
 from multi_gpu.model.steps import StepFunction, share_chief_state
 from multi_gpu.model.tracing import batch_rows, warn_unsplit
+from multi_gpu.model.variables import place_variables
 from multi_gpu.sharding import Sharding
 
 Function = Callable[..., Any]
@@ -65,8 +66,7 @@ class FunctionSlots:
         self._slots[kind] = _Slot(function, plain, step_functions.compilation(model))
 
     def _divided(self, kind: str) -> StepFunction:
-        if self.sharding.variables_on_host:
-            models.move_model(self._model, self.sharding.host)  # the plain model may have made more
+        place_variables(self._model, self.sharding)  # the plain model may have made more
         share_chief_state(self._model, self.sharding)
         with step_functions.stock_function_in_place(self._model, kind):
             return StepFunction(self._model, kind, self.sharding, self._note_batch)

@@ -21,8 +21,9 @@ def cause_of_imbalance(
     if len(shards) > 1 and plan.unsplit:
         return (
             f"these ops run on one device: {_some([node.name for node in plan.unsplit[::-1]])}. "
-            "Their shapes depend on the data, or they are in a loop or branch that mixes rows or "
-            "changes state. Give the tensors static shapes, or move that work out of the loop."
+            "Their shapes depend on the data, or they are in a loop, branch or jit_compile "
+            "function that mixes rows or changes state. Give the tensors static shapes, or move "
+            "that work out of it."
         )
     devices = len(sharding.devices) * sharding.workers
     if devices == 1 or balance.total < _LEAST_MULTIPLICATIONS:
@@ -33,7 +34,7 @@ def cause_of_imbalance(
         return (
             f"one of {devices} devices does about {share:.0%} of the matrix work, because these "
             f"ops are not divided: {_some(largest)}. They work on tensors without the batch's "
-            "rows, or in a function that has jit_compile=True."
+            "rows."
         )
     rows_on: Counter[tuple[int, str]] = Counter()
     for shard in shards:

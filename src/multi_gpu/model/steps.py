@@ -18,6 +18,8 @@ from multi_gpu.compat.types import (
 )
 from multi_gpu.model.forward import plain_calls
 from multi_gpu.model.tracing import Tracer, as_tensors, batch_rows, warn_unsplit
+from multi_gpu.model.variables import trace_and_spread
+from multi_gpu.partition.emit.mirrors import Mirrors
 from multi_gpu.partition.plan.balance import Balance
 from multi_gpu.partition.read.stated_shapes import lacks_shapes, stated_shapes
 from multi_gpu.sharding import Sharding
@@ -37,7 +39,9 @@ class Step:
         xla: bool,
         spec: NestSpec = None,
         shapes: Iterator[int] | None = None,
+        mirrors: Mirrors | None = None,
     ) -> None:
+        self._mirrors = mirrors or Mirrors()
         self._model = model
         self._kind = kind
         self._spec = spec
@@ -53,7 +57,16 @@ class Step:
             )
             with plain_calls():
                 return self._plain_step(batch)
+        return self.run_graph(batch)
+
+    def run_graph(self, batch: Nest) -> Nest:
+        self._mirrors.refresh()
         return self.function(batch)
+
+    def run_unfused(self, batch: Nest) -> None:
+        """Run an untraced step as it is planned, but without letting XLA fuse its ops."""
+        self._tracer.leaves_ops_apart = True
+        self(batch)
 
     def balance(self, batch: Nest) -> Balance:
         """How the work on this batch is shared. Ask a step that has not yet been traced."""
@@ -67,15 +80,21 @@ class Step:
 
     def _sharded_step(self, batch: Nest) -> Nest:
         spec = batch if self._spec is None else self._spec
+        sharding = self._tracer.sharding
+        trace = functools.partial(self._whole.get_concrete_function, spec)
         with plain_calls():
-            source = self._tracer.trace(functools.partial(self._whole.get_concrete_function, spec))
+            source = self._tracer.trace(lambda: trace_and_spread(self._model, sharding, trace))
         leaves = tf.nest.flatten(_with_static_sparse_shapes(batch), expand_composites=True)
         arguments = [leaf for leaf in leaves if tf.is_tensor(leaf)]
         read = functools.partial(self._tracer.read, arguments=arguments)
         program = read(source)
         if self._spec is not None and lacks_shapes(program) and (witness := self._witness(batch)):
             program = read(source, stated=stated_shapes(program, read(witness)))
-        emitter = self._tracer.start(source, program, arguments, batch_rows(batch) or 1)
+        # In other steps all weights are only read, and their copies would take room from training.
+        mirrors = (
+            self._mirrors if self._kind == "train" and not sharding.variables_on_host else None
+        )
+        emitter = self._tracer.start(source, program, arguments, batch_rows(batch) or 1, mirrors)
         emitter.run(program.nodes)
         outputs = [emitter.whole(value) for value in program.outputs]
         self._tracer.finish(emitter)
@@ -103,7 +122,13 @@ class StepFunction:
         self, model: keras.Model, kind: str, sharding: Sharding, on_batch: Callable[[Any], None]
     ) -> None:
         self._new_step = functools.partial(
-            Step, model, kind, sharding, calls.wants_xla(model), shapes=itertools.count(1)
+            Step,
+            model,
+            kind,
+            sharding,
+            calls.wants_xla(model),
+            shapes=itertools.count(1),
+            mirrors=Mirrors(),
         )
         self.steps: dict[Signature | None, Step] = {}
         self.replaces = getattr(model, f"{kind}_function")

@@ -10,21 +10,26 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.compat.models import move_variable
 from multi_gpu.compat.types import (
     ConcreteFunction,
     Nest,
 )
 from multi_gpu.errors import RetraceWarning, UnsplitWarning
 from multi_gpu.model.imbalance import cause_of_imbalance
+from multi_gpu.model.variables import move_captured
 from multi_gpu.partition.emit.emitter import Emitter
 from multi_gpu.partition.emit.exchange import Exchange
+from multi_gpu.partition.emit.mirrors import Mirrors
 from multi_gpu.partition.emit.schedule import compile_with_xla, take_turns
+from multi_gpu.partition.emit.step_emitter import StepEmitter
 from multi_gpu.partition.emit.streams import Streams, restarting_draws
+from multi_gpu.partition.ir.layout import Plan
 from multi_gpu.partition.ir.values import Program, Value
 from multi_gpu.partition.plan.balance import Balance, balance_of
 from multi_gpu.partition.plan.broadcasts import defer_broadcasts
 from multi_gpu.partition.plan.planner import make_plan
+from multi_gpu.partition.plan.routes import only_read
+from multi_gpu.partition.read.lookups import open_lookups
 from multi_gpu.partition.read.program import read_program
 from multi_gpu.sharding import Sharding
 
@@ -66,6 +71,7 @@ class Tracer:
         self.sharding = sharding
         self.xla = xla
         self.balance = Balance()  # of the latest plan
+        self.leaves_ops_apart = False  # for whoever would count the ops that XLA fuses
         self._all_reduce = all_reduce
         self._streams = Streams()
         self._traces = 0
@@ -76,11 +82,7 @@ class Tracer:
         source = make()
         if self.sharding.variables_on_host:
             # Slots and metrics are created by the first trace, wherever TensorFlow likes.
-            captured = {id(tensor): index for index, tensor in enumerate(source.captured_inputs)}
-            for variable in source.graph.variables:
-                index = captured.get(id(variable.handle))
-                if move_variable(variable, self.sharding.host) and index is not None:
-                    graphs.recapture(source, index, variable.handle)
+            move_captured(source, [(v, self.sharding.host) for v in source.graph.variables])
         return source
 
     def read(self, source: ConcreteFunction, **options: Any) -> Program:
@@ -89,21 +91,41 @@ class Tracer:
         return read_program(source.graph, device_type=device_type, **options)
 
     def start(
-        self, source: ConcreteFunction, program: Program, arguments: list[tf.Tensor], rows: int
+        self,
+        source: ConcreteFunction,
+        program: Program,
+        arguments: list[tf.Tensor],
+        rows: int,
+        mirrors: Mirrors | None = None,
     ) -> Emitter:
-        """Plan a program, and bind its inputs to `arguments` and to what `source` has captured.
+        """Plan a step, and bind its inputs to `arguments` and to what `source` has captured.
 
+        With `mirrors`, the variables that it only reads stay on the devices.
         This rewrites `program.nodes`, so take positions in it only afterwards.
         """
         captured = graphs.capture(source)
         given = len(program.inputs) - len(captured)
-        emitter = self.plan(program, given, rows)
+        outer = zip(program.inputs[given:], source.captured_inputs, strict=True)
+        handles = {value: tensor for value, tensor in outer if value.dtype == tf.resource}
+        frozen = only_read(program) & handles.keys() if mirrors else set()
+        open_lookups(program, frozen)
+        emitter = StepEmitter(
+            *self._planned(program, given, rows),
+            self._streams,
+            self.xla,
+            handles=handles,
+            frozen=frozen,
+            mirrors=mirrors or Mirrors(),
+        )
         self.feed(emitter, zip(program.inputs, arguments, strict=False))
         self.feed(emitter, zip(program.inputs[given:], captured, strict=True))
         return emitter
 
     def plan(self, program: Program, given: int, rows: int) -> Emitter:
         """An emitter for a program whose first `given` inputs may hold the batch's rows."""
+        return Emitter(*self._planned(program, given, rows), self._streams, self.xla)
+
+    def _planned(self, program: Program, given: int, rows: int) -> tuple[Plan, Exchange]:
         rows = max(rows, 1)
         is_first_shape = self._count_trace(program) == 1
         defer_broadcasts(program)
@@ -116,7 +138,7 @@ class Tracer:
             with tf.init_scope():
                 description = {"computation": _digest(program), "rows": str(rows)}
                 self.sharding.cluster.agree(self.name, description)
-        return Emitter(plan, exchange, self._streams, self.xla)
+        return plan, exchange
 
     def feed(self, emitter: Emitter, inputs: Iterable[tuple[Value, tf.Tensor]]) -> None:
         # A step's batch comes from host memory, and goes from there to each device.
@@ -127,7 +149,7 @@ class Tracer:
     def finish(self, emitter: Emitter) -> None:
         graph = tf.compat.v1.get_default_graph()
         take_turns(graph, emitter.shards)
-        if self.xla:
+        if self.xla and not self.leaves_ops_apart:
             compile_with_xla(graph)
 
     def _count_trace(self, program: Program) -> int:

@@ -9,6 +9,7 @@ from multi_gpu.devices import host_device, positive_count, select_devices
 from multi_gpu.handles import unwrap
 from multi_gpu.model.parallel_model import wrap
 from multi_gpu.model.steps import share_chief_state
+from multi_gpu.model.variables import place_variables
 from multi_gpu.sharding import Sharding
 
 
@@ -26,12 +27,14 @@ def to_multi_gpu(
         n_gpus: devices to use; under TF_CONFIG, on each worker.
         shards: divide every batch into this many parts, whatever the number of devices. The
             weights are then bit-identical on 1 to `shards` devices.
-        variables_on: "cpu" keeps the variables in host memory.
+        variables_on: "cpu" keeps the variables in host memory. With "all", each device keeps and
+            updates a part of them.
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"to_multi_gpu takes a {keras.__name__}.Model, not {type(model)}.")
-    if variables_on is not None and str(variables_on).lower() != "cpu":
-        raise ValueError(f'variables_on must be "cpu" or None, not {variables_on!r}.')
+    place = None if variables_on is None else str(variables_on).lower()
+    if place not in (None, "cpu", "all"):
+        raise ValueError(f'variables_on must be "cpu", "all" or None, not {variables_on!r}.')
     model = unwrap(model)
     models.require_plain_variables(model)
     cluster = current_cluster()
@@ -39,8 +42,9 @@ def to_multi_gpu(
         devices=tuple(select_devices(n_gpus)),
         host=host_device(),
         fixed_shards=None if shards is None else positive_count(shards, "shards"),
-        variables_on_host=variables_on is not None,
+        variables_on_host=place == "cpu",
         cluster=cluster,
+        owners={} if place == "all" else None,
     )
     devices = len(sharding.devices) * sharding.workers
     if sharding.count < devices:
@@ -48,8 +52,7 @@ def to_multi_gpu(
             f"shards={shards} would leave some of the {devices} devices idle. Use at least "
             f"{devices} shards, or fewer devices."
         )
-    if sharding.variables_on_host:
-        models.move_model(model, sharding.host)
+    place_variables(model, sharding)
     share_chief_state(model, sharding)
     return wrap(model, sharding)
 

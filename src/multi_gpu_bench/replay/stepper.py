@@ -255,18 +255,19 @@ class Stepper:
     def _compile(self, batch: Any, activity: Activity) -> tuple[Callable[[Any], Any], Trace]:
         if self.handle is self._plain:
             step = getattr(self._plain, f"{activity}_step")
-            function = tf.function(
+            run = function = tf.function(
                 probing.transparent_to_autograph(lambda data: step(data)),
                 autograph=calls.STEPS_USE_AUTOGRAPH,
                 jit_compile=calls.wants_xla(self._plain),
             )
         else:
             # A new one for each shape, so that raw random ops start over as the plain ones do.
-            function = getattr(self.handle, f"make_{activity}_function")(force=True).step().function
+            divided = getattr(self.handle, f"make_{activity}_function")(force=True).step()
+            run, function = divided.run_graph, divided.function
         concrete = function.get_concrete_function(batch)
         trace = self._take_trace()
         self._note_used([*concrete.variables, *getattr(trace.graph, "variables", ())])
-        return function, trace
+        return run, trace
 
     def _take_trace(self) -> Trace:
         trace, self._hooks.last_trace = self._hooks.last_trace, None

@@ -129,7 +129,7 @@ def _define_flags() -> flags.FlagValues:
     number("shards", None, 1, "Fixed shards: the same bits on any device or worker count.")
     number("seed", 0, 0, "Seed of the weights, the data order and dropout.")
     number("threads", None, 1, "CPU threads of each worker. Default: one a core.")
-    choice("variables_on", None, ["cpu"], "Keep the weights in host memory.")
+    choice("variables_on", None, ["cpu", "all"], "Keep the weights on the host, or spread them.")
     string("checkpoint_dir", None, "Write checkpoints here, and resume from them.")
     number("checkpoint_every", 100, 1, "Steps between checkpoints. Epochs end with one too.")
     string("log_dir", None, "Write TensorBoard summaries here.")

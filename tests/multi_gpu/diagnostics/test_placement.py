@@ -164,3 +164,40 @@ def test_real_gpus_share_the_work_and_leave_the_weights_on_the_host():
     report = placement(to_multi_gpu(classifier(), count, variables_on="cpu"), X, Y)
     assert all("GPU" in device and work.backward_ops for device, work in report.devices.items())
     assert all("CPU" in device for device in report.variables.values())
+
+
+def test_work_in_a_compiled_call_and_on_a_sparse_input_is_counted(all_devices):
+    class Products(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.kernel = self.add_weight(shape=(8, 8), name="kernel")
+
+        def call(self, x):
+            sparse = tf.SparseTensor([[0, 0], [1, 1], [2, 5]], [1.0, 2.0, 3.0], (8, 8))
+            kernel = tf.stop_gradient(tf.sparse.sparse_dense_matmul(sparse, self.kernel))
+            return tf.function(lambda x: x @ kernel, jit_compile=True)(x) + self.kernel[0]
+
+    model = Products()
+    model.compile("sgd", "mse", jit_compile=False)
+    x = np.ones((12, 8), "float32")
+    report = placement(to_multi_gpu(model, all_devices), x, x)
+    assert sum(work.flops for work in report.devices.values()) == 2 * 12 * 8 * 8 + 2 * 3 * 8
+
+
+@pytest.mark.usefixtures("xla_allowed")
+def test_under_xla_the_report_is_of_the_step_that_xla_gets(all_devices):
+    """XLA's normal samples cannot be drawn in parts."""
+
+    def drawn(jit_compile):
+        def add_noise(x):
+            return x + tf.random.stateless_normal(tf.shape(x), tf.cast(x[0, :2], tf.int32))
+
+        noise = keras.layers.Lambda(add_noise, output_shape=(8,))
+        model = keras.Sequential([keras.Input((8,)), noise, keras.layers.Dense(8)])
+        model.compile("sgd", "mse", jit_compile=jit_compile)
+        x = np.ones((12, 8), "float32")
+        report = placement(to_multi_gpu(model, all_devices), x, x)
+        return [work.random_samples for work in report.devices.values()]
+
+    assert drawn(False) == [96 // all_devices] * all_devices
+    assert drawn(True) == [96] + [0] * (all_devices - 1)

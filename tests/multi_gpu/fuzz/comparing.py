@@ -4,11 +4,13 @@ import contextlib
 import random
 import warnings
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 from multi_gpu import UnsplitWarning, to_multi_gpu
+from multi_gpu.partition.emit import exchange
 
 from ..conformance.harness import at_most_available, precision
 from ..conformance.registry import FLOAT64_TOLERANCE
@@ -90,9 +92,13 @@ def compare(build, call, setting):
         return None
 
     def wrap(model):
-        return to_multi_gpu(model, at_most_available(setting.devices), setting.shards)
+        place = "all" if setting.seed % 8 == 1 else None
+        return to_multi_gpu(model, at_most_available(setting.devices), setting.shards, place)
 
-    with _grappler(setting.grappler), warnings.catch_warnings(record=True) as warned:
+    # Some programs take the routes that GPUs would.
+    kinds = ("CPU", "GPU") if setting.seed % 8 == 2 else ("GPU",)
+    routes = mock.patch.object(exchange, "FAST_ALL_REDUCE_ON", kinds)
+    with _grappler(setting.grappler), routes, warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always", UnsplitWarning)
         if (eager := plain(traced=False)) is None:
             return Verdict("invalid")

@@ -42,12 +42,15 @@ def through_slots(net, x):
 
 
 def compiled_apart(net, x):
-    return tf.function(lambda x: by_rows(net, x), jit_compile=True)(x)
+    return tf.function(lambda x: by_rows(net, x - tf.reduce_mean(x, 0)), jit_compile=True)(x)
 
 
-@pytest.mark.parametrize("forward", [through_slots, compiled_apart])
-def test_work_that_stays_whole_is_named_though_its_shapes_are_static(forward):
-    with pytest.warns(UnsplitWarning, match=r"about (\d\d|100)% .*not divided: \S+"):
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [(through_slots, r"about (\d\d|100)% .*not divided: \S+"), (compiled_apart, "jit_compile")],
+)
+def test_work_that_stays_whole_is_named_though_its_shapes_are_static(forward, cause):
+    with pytest.warns(UnsplitWarning, match=cause):
         to_multi_gpu(Net(forward), 2).train_on_batch(X, X)
 
 

@@ -14,7 +14,7 @@ from multi_gpu.compat.types import (
 )
 from multi_gpu.devices import local_name
 from multi_gpu.diagnostics.placement.report import DeviceWork
-from multi_gpu.partition.emit.emitter import SHARD_SCOPE
+from multi_gpu.partition.emit.blocks import SHARD_SCOPE
 
 _NO_WORK = ("Const", "Identity", "NoOp", "EnsureShape", "Enter", "Exit", "Merge", "Switch")
 _BATCH_SLICES = (graphs.ARGUMENT_OP, "Const")
@@ -62,18 +62,35 @@ def _tally_tensors(graph: GraphDef, work: dict[str, DeviceWork], rows: int) -> N
             each_way = 2 * _bytes(inputs[0]) * (ring - 1) // ring
             here.bytes_in += each_way
             here.bytes_out += each_way
-        if outputs:
-            # A shard's sizes are all known, though Grappler loses some in a loop.
-            unknown = 0 if SHARD_SCOPE in node.name else rows
-            sizes = [_dims(tensor, unknown) for tensor in (*inputs, outputs[0])]
-            flops = _flops(node, sizes[:-1], sizes[-1])
-            here.flops += flops
-            if flops and any(dim.size < 0 for t in (*inputs, outputs[0]) for dim in t.shape.dim):
-                here.estimated_flops += flops
-        if "Random" in node.op and "Key" not in node.op:
-            here.random_samples += math.prod(_dims(outputs[0]))
+        # A shard's sizes are all known, though Grappler loses some in a loop.
+        unknown = 0 if SHARD_SCOPE in node.name else rows
+        _tally_work(node, _shapes(inputs), _shapes(outputs), graph, here, unknown)
         if node.op not in _BATCH_SLICES:
             here.largest_tensor_bytes = max([here.largest_tensor_bytes, *map(_bytes, outputs)])
+
+
+def _tally_work(
+    node: NodeDef,
+    inputs: list[tf.TensorShape],
+    outputs: list[tf.TensorShape],
+    graph: GraphDef,
+    here: DeviceWork,
+    unknown: int,
+) -> None:
+    for body in graphs.bodies_of(node, inputs, graph):  # what Grappler could not inline
+        for op in body.get_operations():
+            operands, results = ([t.shape for t in each] for each in (op.inputs, op.outputs))
+            _tally_work(op.node_def, operands, results, graph, here, unknown)
+    if not outputs:
+        return
+    shapes = [*inputs, outputs[0]]
+    *operand_sizes, sizes = (_dims(shape, unknown) for shape in shapes)
+    flops = flops_of(node, operand_sizes, sizes)
+    here.flops += flops
+    if not all(shape.is_fully_defined() for shape in shapes):
+        here.estimated_flops += flops
+    if "Random" in node.op and "Key" not in node.op:
+        here.random_samples += math.prod(_dims(outputs[0]))
 
 
 def _source(name: str) -> tuple[str, int]:
@@ -81,18 +98,32 @@ def _source(name: str) -> tuple[str, int]:
     return node, int(index or 0)
 
 
-def _dims(tensor: TensorProperties, unknown: int = 0) -> list[int]:
-    sizes = [-1] if tensor.shape.unknown_rank else [dim.size for dim in tensor.shape.dim]
-    return [unknown if size < 0 else size for size in sizes]
+def _shapes(tensors: list[TensorProperties]) -> list[tf.TensorShape]:
+    # Grappler numbers the unknown sizes that it knows to be equal, from -2 down.
+    return [
+        tf.TensorShape(None)
+        if tensor.shape.unknown_rank
+        else tf.TensorShape([None if dim.size < 0 else dim.size for dim in tensor.shape.dim])
+        for tensor in tensors
+    ]
+
+
+def _dims(shape: tf.TensorShape, unknown: int = 0) -> list[int]:
+    sizes = [None] if shape.rank is None else shape.as_list()
+    return [unknown if size is None else size for size in sizes]
 
 
 def _bytes(tensor: TensorProperties) -> int:
     dtype = tf.as_dtype(tensor.dtype)
-    return math.prod(_dims(tensor)) * dtype.size if dtype.is_numeric or dtype.is_bool else 0
+    return math.prod(_dims(*_shapes([tensor]))) * dtype.size * (dtype.is_numeric or dtype.is_bool)
 
 
-def _flops(node: NodeDef, inputs: list[list[int]], output: list[int]) -> int:
+def flops_of(node: NodeDef, inputs: list[list[int]], output: list[int]) -> int:
     """Two operations for each term of each sum. Fused and oneDNN ops have longer names."""
+    if node.op == "SparseTensorDenseMatMul":
+        return 2 * math.prod(inputs[1]) * output[-1]
+    if node.op.startswith(("CudnnRNNV", "CudnnRNNBackprop")) or node.op == "CudnnRNN":
+        return (4 if "Backprop" in node.op else 2) * math.prod(inputs[0][:2] + inputs[3])
     if "MatMul" in node.op and "Sparse" not in node.op and len(inputs[0]) >= 2:
         transposed = any(
             node.attr[flag].b for flag in ("transpose_a", "adj_x") if flag in node.attr

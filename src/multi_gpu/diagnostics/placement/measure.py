@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from multi_gpu.compat import backing_variable, graphs, keras
+from multi_gpu.compat import backing_variable, calls, graphs, keras
 from multi_gpu.compat.introspection import is_compiled
 from multi_gpu.compat.types import (
     Nest,
@@ -34,11 +34,10 @@ def placement(
     rows = batch_rows(batch) or 1
     snapshot = Snapshot(model)
     try:
-        # Only a function's first run shows its graphs, so these are traced anew. XLA would hide
-        # each shard's ops in one, on the same device.
+        # Only a function's first run shows its graphs, so these are traced anew.
         with graphs.executed_graphs() as functions:
             if is_compiled(model):
-                Step(model, "train", sharding, xla=False)(batch)
+                Step(model, "train", sharding, calls.wants_xla(model)).run_unfused(batch)
             else:
                 _differentiate(
                     wrap(model, sharding), keras.utils.unpack_x_y_sample_weight(batch)[0]

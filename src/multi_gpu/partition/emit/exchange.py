@@ -2,21 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
 from multi_gpu.devices import gpus_share_a_card
-from multi_gpu.partition.ir.layout import Partial
+from multi_gpu.partition.ir.layout import LARGE_BYTES, Held, Layout, Partial, Rows, Sizes
 from multi_gpu.partition.ir.values import Value
 from multi_gpu.partition.rules.arithmetic import HALF_TYPES
-from multi_gpu.sharding import Sharding
+from multi_gpu.sharding import Shard, Sharding
 
-# Below this, latency counts for more than bandwidth, and tensors go straight to and from home.
-LARGE_BYTES = 16 * 1024
 # What home may receive of one sum before an all-reduce takes over, however many shards send.
 _DIRECT_SUM_BYTES = 3 * LARGE_BYTES
+# Logical CPUs share their memory, and their all-reduce is slower than the way through home.
+FAST_ALL_REDUCE_ON = ("GPU",)
 
 _REDUCERS = {
     "Sum": tf.reduce_sum,
@@ -40,6 +40,8 @@ def barrier(tensor: tf.Tensor) -> tf.Tensor:
     """
     if tensor.dtype in (tf.resource, tf.variant):
         return tensor
+    if tensor.dtype == tf.bool:  # it has no rounding, and a GPU would check it in host memory
+        return tf.identity(tensor, "barrier")
     return tf.raw_ops.EnsureShape(input=tensor, shape=tensor.shape, name="barrier")
 
 
@@ -52,7 +54,7 @@ def ordered_sum(terms: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 class Exchange:
-    """The exchanges among the shards of one batch. Results arrive on `home`."""
+    """All that crosses between the devices of one batch's shards."""
 
     def __init__(self, sharding: Sharding, rows: int, all_reduce: bool) -> None:
         self.sharding = sharding
@@ -63,55 +65,120 @@ class Exchange:
         self._devices = tuple(dict.fromkeys(shard.device for shard in self.local))
         self._cluster = sharding.cluster if len(self.local) < len(shards) else None
         self._any_order = all_reduce and sharding.fixed_shards is None
+        self._between_workers: list[tf.Tensor] = []
 
-    def copies(self, value: Value, tensor: tf.Tensor) -> dict[str, tf.Tensor]:
-        """A copy on each device. Large tensors are relayed, so no device sends more than one."""
+    @property
+    def shares_statistics(self) -> bool:
+        """Whether a small sum reaches all shards soonest by an all-reduce."""
+        return self._has_all_reduce and self.sharding.device_type in FAST_ALL_REDUCE_ON
+
+    @property
+    def _has_all_reduce(self) -> bool:
+        is_one_each = 1 < len(self.shards) == len(self._devices)
+        return self._any_order and is_one_each and not gpus_share_a_card()
+
+    def redistribute(
+        self,
+        value: Value,
+        tensors: list[tf.Tensor],
+        source: Layout,
+        target: Layout,
+        home: str,
+        checks: Sequence[tf.Operation] = (),
+    ) -> list[tf.Tensor]:
+        """A value's tensors in another layout: one on `home` if it is whole, else one a shard.
+
+        `checks` are the step's assertions so far.
+        """
+        with tf.device(home):
+            match source, target:
+                case Held.WHOLE, Held.COPIES:
+                    return self._copies(value, tensors[0], home)
+                case Held.WHOLE, Rows(axis):
+                    return [self._rows(value, tensors[0], axis, shard) for shard in self.local]
+                case Rows(axis), Held.WHOLE:
+                    return [self._join(value, axis, tensors)]
+                case Partial() as partial, Held.WHOLE:
+                    total = self._combine(value, partial, tensors, home, checks)
+                    return [finished(total, partial, value)]
+                case Partial("Sum", None), Held.COPIES:
+                    return self._all_reduce(tensors, checks)
+        raise NotImplementedError(f"No way leads from {source} to {target}.")
+
+    def carry(
+        self, tensors: Sequence[tf.Tensor], source: str, targets: Iterable[str]
+    ) -> dict[str, list[tf.Tensor]]:
+        """Small tensors of one dtype on each target, sent in a bucket that is relayed if large."""
+        with tf.device(source):
+            tensors = list(map(barrier, tensors))
+        carried, bucket = {}, None
+        for target in targets:
+            if target == source:
+                carried[target] = list(tensors)
+                continue
+            with tf.device(source):
+                bucket = packed(tensors) if bucket is None else bucket
+            with tf.device(target):
+                arrived = barrier(bucket)
+                carried[target] = unpacked(arrived, [tensor.shape for tensor in tensors])
+            if bucket.shape.num_elements() * bucket.dtype.size >= LARGE_BYTES:
+                bucket = arrived
+        return carried
+
+    def _copies(self, value: Value, tensor: tf.Tensor, home: str) -> list[tf.Tensor]:
+        """Large tensors are relayed, so no device sends more than one copy."""
+        first = self._devices.index(home) if home in self._devices else 0
         copies = {}
-        for device in self._devices:
+        for device in (*self._devices[first:], *self._devices[:first]):
             with tf.device(device):
                 # A loop keeps a list on the device that it came from, and sends it at every turn.
                 is_list = tensor.dtype == tf.variant
                 copies[device] = tf.identity(tensor) if is_list else barrier(tensor)
             if value.nbytes >= LARGE_BYTES:
                 tensor = copies[device]
-        return copies
+        return [copies[shard.device] for shard in self.local]
 
-    def join(self, value: Value, axis: int, pieces: list[tf.Tensor]) -> tf.Tensor:
-        shapes = [
-            [shard.share_of(size) if i == axis else size for i, size in enumerate(value.dims)]
-            for shard in self.shards
-        ]
-        with tf.device(self.home):
-            pieces = [barrier(piece) for piece in self._from_all_workers(pieces, shapes)]
-            return barrier(tf.concat(pieces, axis))
+    def _rows(self, value: Value, tensor: tf.Tensor, axis: int, shard: Shard) -> tf.Tensor:
+        piece = rows_of(value, tensor, axis, shard)
+        with tf.device(shard.device):
+            return barrier(piece)
 
-    def combine(
-        self, value: Value, layout: Partial, pieces: list[tf.Tensor], checks: list[tf.Operation]
+    def _join(self, value: Value, axis: int, pieces: list[tf.Tensor]) -> tf.Tensor:
+        shapes = [Sizes(value.dims, axis).of(shard) for shard in self.shards]
+        return barrier(tf.concat(list(map(barrier, self._from_all_workers(pieces, shapes))), axis))
+
+    def _combine(
+        self,
+        value: Value,
+        layout: Partial,
+        pieces: list[tf.Tensor],
+        home: str,
+        checks: Sequence[tf.Operation],
     ) -> tf.Tensor:
-        """The tensor that the partial results stand for. `checks` are the assertions so far."""
         if self._any_order:
             is_large = (len(self.shards) - 1) * value.nbytes >= _DIRECT_SUM_BYTES
         else:
             is_large = value.nbytes >= LARGE_BYTES
         large_sum = layout.reduction == "Sum" and is_large
-        with tf.device(self.home):
-            if large_sum and self._any_order and value.dtype in (tf.float32, tf.float64):
-                total = self._all_reduce(pieces, checks)
-            else:
-                pieces = self._from_all_workers(pieces, [value.dims] * len(self.shards))
-                if large_sum:
-                    total = self._relayed_sum(pieces)
-                else:
-                    total = _REDUCERS[layout.reduction](_widened(tf.stack(pieces)), axis=0)
-            if layout.divisor is not None:
-                total = total / layout.divisor
-            return barrier(tf.cast(total, value.dtype))
+        if large_sum and self._any_order and value.dtype in (tf.float32, tf.float64):
+            if self._cluster is not None:
+                total = self._sum_in_order(pieces, self.home)
+                self._between_workers = [self._cluster.all_reduce(total, self._between_workers)]
+                return self._between_workers[0]
+            # With an owner for each part, sending straight to it is the first half of a ring.
+            if self._has_all_reduce and self.sharding.owners is None:
+                return self._all_reduce(pieces, checks)[0]
+        pieces = self._from_all_workers(pieces, [value.dims] * len(self.shards))
+        if large_sum:
+            return self._sum_in_order(pieces, home)
+        return _REDUCERS[layout.reduction](_widened(tf.stack(pieces)), axis=0)
 
-    def _relayed_sum(self, pieces: list[tf.Tensor]) -> tf.Tensor:
-        """Add in shard order, last to first, passing the running total from device to device."""
+    def _sum_in_order(self, pieces: list[tf.Tensor], home: str) -> tf.Tensor:
+        """Add the shards last to first: on `home`, or passing the total from device to device."""
         devices = [shard.device for shard in self.local]
-        if len(pieces) > len(devices):
-            devices = [self.home] * len(pieces)
+        is_direct = self.sharding.owners is not None and len(pieces) == len(self._devices)
+        if is_direct or len(pieces) > len(devices):
+            devices = [home] * len(pieces)
         total = None
         for piece, device in zip(reversed(pieces), reversed(devices), strict=True):
             with tf.device(device):
@@ -119,13 +186,9 @@ class Exchange:
                 total = term if total is None else barrier(total + term)
         return total
 
-    def _all_reduce(self, pieces: list[tf.Tensor], checks: list[tf.Operation]) -> tf.Tensor:
-        if self._cluster is not None:
-            total = self._relayed_sum(pieces)
-            with tf.device(self._host):
-                return self._cluster.all_reduce(total)
-        if len(pieces) == 1 or len(pieces) != len(self._devices) or gpus_share_a_card():
-            return self._relayed_sum(pieces)
+    def _all_reduce(
+        self, pieces: list[tf.Tensor], checks: Sequence[tf.Operation]
+    ) -> list[tf.Tensor]:
         group = _group_keys.setdefault(self._devices, 2000 + len(_group_keys))
         instance = next(_instance_keys)
         # If the step fails while some members wait, they hang or abort all later collectives.
@@ -140,7 +203,7 @@ class Exchange:
             with tf.device(device), tf.control_dependencies([ready]):
                 totals.append(_all_reduce_op(piece, len(pieces), group, instance))
             graphs.run_independently(totals[-1].op)
-        return totals[0]
+        return totals
 
     def _from_all_workers(
         self, pieces: list[tf.Tensor], shapes: Sequence[Sequence[int]]
@@ -164,6 +227,31 @@ class Exchange:
                 tf.reshape(parts[shard.index + shard.worker], shape)
                 for shard, shape in zip(self.shards, shapes, strict=True)
             ]
+
+
+def rows_of(value: Value, tensor: tf.Tensor, axis: int, shard: Shard) -> tf.Tensor:
+    begin = [shard.offset_in(size) * (index == axis) for index, size in enumerate(value.dims)]
+    return tf.slice(tensor, begin, Sizes(value.dims, axis).of(shard))
+
+
+def finished(total: tf.Tensor, layout: Partial, value: Value) -> tf.Tensor:
+    with tf.device(total.device):
+        if layout.divisor is not None:
+            total = total / layout.divisor
+        return barrier(tf.cast(total, value.dtype))
+
+
+def packed(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.concat([_shaped(tensor, [tensor.shape.num_elements()]) for tensor in tensors], 0)
+
+
+def unpacked(bucket: tf.Tensor, shapes: Sequence[tf.TensorShape]) -> list[tf.Tensor]:
+    parts = tf.split(bucket, [shape.num_elements() for shape in shapes])
+    return [barrier(_shaped(part, shape)) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _shaped(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
+    return tensor if tensor.shape == shape else tf.reshape(tensor, shape)
 
 
 def _widened(tensor: tf.Tensor) -> tf.Tensor:

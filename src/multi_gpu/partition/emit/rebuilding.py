@@ -1,5 +1,6 @@
 """Builds a loop, branch or call again op by op, so that ops inside it can be replaced."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
@@ -31,6 +32,39 @@ def rebuild(
     if op.type in _SWITCHES:
         return tf.nest.flatten(tf.switch_case(choice, branches))
     return tf.nest.flatten(tf.cond(tf.cast(choice, tf.bool), *branches))
+
+
+def rebuild_near_variables(
+    op: tf.Operation, inputs: Sequence[tf.Tensor], homes: Sequence[str | None]
+) -> list[tf.Tensor]:
+    """Each inner op goes to the device of its variable, or else of an operand that has a home."""
+    known = {id(tensor): home for tensor, home in zip(inputs, homes, strict=True) if home}
+
+    def copy(inner: tf.Operation, operands: Sequence[tf.Tensor], name: str) -> list[tf.Tensor]:
+        if inner.type in BRANCHES or (inner.type in CALLS and _is_open(inner)):
+            return rebuild(inner, operands, name, copy)
+        if inner.type == "IdentityN":  # it would bring all the gradients to one device
+            return list(operands)
+        first = sorted(operands, key=lambda tensor: tensor.dtype != tf.resource)
+        home = next((known[id(tensor)] for tensor in first if id(tensor) in known), None)
+        with tf.device(home) if home else contextlib.nullcontext():
+            local = [_constant_again(tensor) if home else tensor for tensor in operands]
+            results = graphs.copy_op(inner, local, inner.name)
+        known.update({id(tensor): home for tensor in results if home and tensor.shape.rank != 0})
+        return results
+
+    return rebuild(op, inputs, op.name, copy)
+
+
+def _constant_again(tensor: tf.Tensor) -> tf.Tensor:
+    if tensor.op.type not in ("Const", "Fill"):
+        return tensor
+    return graphs.copy_op(tensor.op, list(map(_constant_again, tensor.op.inputs)), "constant")[0]
+
+
+def _is_open(call: tf.Operation) -> bool:
+    """XLA cannot reach variables on several devices, so Keras 2's compiled updates are opened."""
+    return graphs.can_be_inlined(call) or not call.outputs
 
 
 def _run(graph: tf.Graph, name: str, copy: Copy, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -6,7 +6,8 @@ from collections import defaultdict
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.emit.emitter import EXCHANGE_SCOPE, SHARD_SCOPE
+from multi_gpu.partition.emit.blocks import SHARD_SCOPE
+from multi_gpu.partition.emit.emitter import EXCHANGE_SCOPE
 from multi_gpu.partition.emit.exchange import barrier
 from multi_gpu.sharding import Shard
 

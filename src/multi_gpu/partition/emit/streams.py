@@ -6,8 +6,7 @@ variable that the graphs share, and the op's stateless twin draws the same numbe
 """
 
 import functools
-from collections.abc import Container, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -18,16 +17,11 @@ from multi_gpu.compat.types import (
 )
 from multi_gpu.partition.emit.rebuilding import REBUILDABLE, rebuild
 from multi_gpu.partition.ir.values import Program
+from multi_gpu.partition.read.twins import PHILOX, TWINS, draw_as_twin
 
 POSITION_NAME = "stream_position"
-_SAMPLERS = {
-    "RandomUniform": tf.raw_ops.StatelessRandomUniformV2,
-    "RandomStandardNormal": tf.raw_ops.StatelessRandomNormalV2,
-    "TruncatedNormal": tf.raw_ops.StatelessTruncatedNormalV2,
-    "RandomUniformInt": tf.raw_ops.StatelessRandomUniformIntV2,
-}
 _SHUFFLE = "RandomShuffle"
-_HAVE_TWINS = {*_SAMPLERS, _SHUFFLE}
+_HAVE_TWINS = {*TWINS, _SHUFFLE}
 # A sampler's kernel reserves this many Philox counter values for each sample.
 _RESERVED = 256
 
@@ -67,17 +61,20 @@ class Streams:
             return graphs.copy_op(op, inputs, op.name)
         if op.type not in _HAVE_TWINS:
             return rebuild(op, inputs, name, self.copy)
-        reserve = functools.partial(self._reserve, op, name)
         if op.type == _SHUFFLE:
-            return [_shuffle(inputs[0], reserve)]
-        shape, *bounds = inputs
-        limits = dict(zip(("minval", "maxval"), bounds, strict=False))
-        options = limits or {"dtype": op.outputs[0].dtype}
-        state = reserve(tf.reduce_prod(tf.cast(shape, tf.int64)) * _RESERVED)
-        return [_SAMPLERS[op.type](shape=shape, **state, **options)]
+            return [_shuffle(inputs[0], functools.partial(self._advance, op, name))]
+        return [draw_as_twin(op, inputs, *self.reserve(op, inputs[0], name))]
 
-    def _reserve(self, op: tf.Operation, name: str, count: tf.Tensor) -> dict[str, Any]:
-        """A twin's arguments for the next `count` counter values of a stream."""
+    def reserve(self, op: tf.Operation, shape: tf.Tensor, name: str) -> list[tf.Tensor]:
+        """The key and counter from which the sampler `op` next draws a tensor of this shape."""
+        if has_stream(op):
+            return self._advance(op, name, tf.reduce_prod(tf.cast(shape, tf.int64)) * _RESERVED)
+        # With no seed, any stream will do.
+        key = tf.raw_ops.RandomUniformInt(shape=[1], minval=np.int64(0), maxval=tf.int64.max)
+        return [tf.bitcast(key, tf.uint64), tf.constant([0, 0], tf.uint64)]
+
+    def _advance(self, op: tf.Operation, name: str, count: tf.Tensor) -> list[tf.Tensor]:
+        """The key and counter of the next `count` counter values of a stream."""
         if name not in self._streams:
             start = graphs.eager_variable(np.int64(0), name=POSITION_NAME)
             # Keras 2 moves its seeds on at every trace; the first ones hold.
@@ -85,15 +82,11 @@ class Streams:
         position, seed, second_seed = self._streams[name]
         counter = tf.stack([position.read_value(), tf.constant(second_seed, tf.int64)])
         position.assign_add(count)
-        return {
-            "key": tf.bitcast(tf.constant([seed], tf.int64), tf.uint64),
-            "counter": tf.bitcast(counter, tf.uint64),
-            "alg": tf.random.Algorithm.PHILOX.value,
-        }
+        return [tf.bitcast(part, tf.uint64) for part in (tf.constant([seed], tf.int64), counter)]
 
 
-def _shuffle(value: tf.Tensor, reserve: Any) -> tf.Tensor:
+def _shuffle(value: tf.Tensor, advance: Callable[[tf.Tensor], list[tf.Tensor]]) -> tf.Tensor:
     # Each row but one takes a 32-bit sample, and a counter value gives four.
     rows = tf.concat([tf.shape(value, tf.int64), [1]], 0)[0]
-    count = (rows + 2) // 4 * tf.cast(tf.size(value) > 1, tf.int64)
-    return tf.raw_ops.StatelessShuffle(value=value, **reserve(count))
+    key, counter = advance((rows + 2) // 4 * tf.cast(tf.size(value) > 1, tf.int64))
+    return tf.raw_ops.StatelessShuffle(value=value, key=key, counter=counter, alg=PHILOX)

@@ -9,6 +9,9 @@ import tensorflow as tf
 from multi_gpu.partition.ir.values import Node, Program, Value
 from multi_gpu.sharding import Shard
 
+# Below this, a transfer's latency counts for more than its bytes.
+LARGE_BYTES = 16 * 1024
+
 
 class Held(Enum):
     WHOLE = "in one piece"

@@ -16,6 +16,8 @@ from multi_gpu.compat import graphs
 LOOPS = ("While", "StatelessWhile")
 BRANCHES = ("If", "StatelessIf")
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+# The type of a node that gives the key and counter from which a raw `tf.random` op draws next.
+RESERVATION = "Reservation"
 _SAMPLERS = ("Multinomial", "TruncatedNormal", "TruncatedNormalV2", "Shuffle")
 _INDEX_TYPES = (tf.int32, tf.int64, tf.bool)
 _SMALL_SIZE = 64
@@ -119,14 +121,15 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
-    """One op. A loop or branch also has `blocks`, which use outer values directly."""
+    """One op. A loop, branch or compiled call also has `blocks`, which share its values."""
 
     op: tf.Operation
     name: str
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
     blocks: list[Program] = field(default_factory=list)
-    carried: list[int] = field(default_factory=list)  # the inputs that a loop changes
+    # The inputs that a loop changes, or the outputs that a compiled call's block gives.
+    carried: list[int] = field(default_factory=list)
     # Its outputs' shapes were taken on trust, so it runs whole and they are checked.
     is_checked: bool = False
 
@@ -165,7 +168,9 @@ class Node:
     @property
     def has_effects(self) -> bool:
         """Whether it must run even if nothing uses its outputs."""
-        only_gives = self.type == "ReadVariableOp" or (self.draws and not self.blocks)
+        only_gives = self.type in ("ReadVariableOp", RESERVATION) or (
+            self.draws and not self.blocks
+        )
         # What was folded from a shape rests on its check, even if nothing needs the tensor.
         return self.is_checked or (self.is_stateful and not only_gives)
 

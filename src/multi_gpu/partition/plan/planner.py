@@ -26,18 +26,11 @@ from multi_gpu.partition.ir.layout import (
     Sizes,
     Split,
 )
-from multi_gpu.partition.ir.values import LOOPS, Node, Program, Value
+from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Program, Value
 from multi_gpu.partition.ir.work import heavy_work_and_its_sources, is_heavy
+from multi_gpu.partition.plan.sums import is_product_of, shrinking_sums, terms_of
 from multi_gpu.partition.rules import splits_of
-
-# Linear ops, with the operands that they are linear in. Partial sums pass through them.
-_LINEAR = {
-    **dict.fromkeys(("Add", "AddV2", "AddN", "Pack"), slice(None)),
-    **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims", "Transpose"), slice(1)),
-    **dict.fromkeys(("Neg", "Pad", "Slice"), slice(1)),
-    "ConcatV2": slice(-1),
-    "StridedSliceGrad": slice(4, None),
-}
+from multi_gpu.partition.rules.draws import divides_under_xla
 
 
 class _MustRunWhole(Exception):
@@ -77,6 +70,7 @@ class _Planner:
         self.plan = Plan(program, {})
         self.context = context
         self.outer = outer
+        self.is_compiled: bool = outer.is_compiled if outer else context.xla
         # Whole values that hold rows all the same, so that heavy work on them is worth splitting.
         self.row_like: set[Value] = set()
         self._chosen: dict[Node, Split] = {}
@@ -84,6 +78,7 @@ class _Planner:
         self._uses = Counter(value for node in program.nodes for value in node.inputs)
         self._uses.update(program.outputs)
         self._before_heavy_work = heavy_work_and_its_sources(program)
+        self._shrinking = set() if outer else shrinking_sums(program)
 
     def layout(self, value: Value) -> Layout:
         if self.outer is None or value in self._own:
@@ -110,8 +105,9 @@ class _Planner:
     def _splits(self, node: Node) -> list[Split]:
         context = self.context
         if node not in context.splits:
-            # XLA lays its random streams out differently, so there the batch is drawn whole.
-            barred = node in context.keep_whole or (context.xla and node.draws)
+            barred = node in context.keep_whole or (
+                self.is_compiled and not divides_under_xla(node)
+            )
             splits = [] if barred else splits_of(node)
             context.splits[node] = [split for split in splits if self._is_usable(node, split)]
         return context.splits[node]
@@ -157,28 +153,33 @@ class _Planner:
         """Put off combining a sum, so that a weight used many times is exchanged once."""
         if node.is_checked or node in self.context.keep_whole:
             return None
-        if node.type == "Cast" and _widens(node.inputs[0].dtype, node.outputs[0].dtype):
-            linear = range(1)
+        terms = terms_of(node)
+        sums = [index for index, value in enumerate(node.inputs) if self.layout(value) == SUM]
+        if len(sums) == 1 and node.inputs[sums[0]] in self._shrinking and is_product_of(node):
+            terms, worthwhile = sums, True
+        elif self.outer is not None:
+            worthwhile = not set(terms).isdisjoint(sums)
         else:
-            linear = range(len(node.inputs))[_LINEAR.get(node.type, slice(0))]
-        terms = [node.inputs[index] for index in linear]
-        if self.outer is not None:
-            worthwhile = any(self.layout(term) == SUM for term in terms)
-        else:
-            worthwhile = bool(terms) and all(
-                self.layout(term) == SUM and self._uses[term] == 1 for term in terms
+            given = [node.inputs[index] for index in terms if index in sums]
+            worthwhile = 0 < len(given) == len(terms) and all(
+                self._uses[value] == 1 or value in self._shrinking for value in given
             )
         if not worthwhile:
             return None
-        split = Split([SUM if i in linear else WHOLE for i in range(len(node.inputs))], [SUM])
+        split = Split([SUM if i in terms else WHOLE for i in range(len(node.inputs))], [SUM])
         return split if self._is_usable(node, split) else None
 
     def _split_blocks(self, node: Node) -> Split | None:
-        """Give each shard its own copy of a loop or branch, if the copies need not meet."""
-        if node.is_stateful or node in self.context.keep_whole or (self.context.xla and node.draws):
+        """Give each shard its own copy of a loop, branch or call, if the copies need not meet."""
+        if node.is_stateful or node.is_checked or node in self.context.keep_whole:
             return None
         try:
-            split = self._split_loop(node) if node.type in LOOPS else self._split_branch(node)
+            if node.type in CALLS:
+                split = self._split_call(node)
+            elif self.context.xla and node.draws:  # only a whole one is sure to be compiled
+                return None
+            else:
+                split = self._split_loop(node) if node.type in LOOPS else self._split_branch(node)
         except _MustRunWhole:
             return None
         for block in split.blocks:
@@ -188,12 +189,22 @@ class _Planner:
         divides = any(isinstance(need, Rows) for need in split.inputs)
         return split if divides and self._is_usable(node, split) else None
 
-    def _block(self, program: Program, parameters: Sequence[Layout] = ()) -> _Planner:
+    def _block(
+        self, program: Program, parameters: Sequence[Layout] = (), is_compiled: bool = False
+    ) -> _Planner:
         planner = _Planner(program, self.context, outer=self)
+        planner.is_compiled |= is_compiled
         planner.plan.layouts.update(zip(program.inputs, parameters, strict=True))
         planner.row_like = set(self.row_like)
         planner.assign_layouts()
         return planner
+
+    def _split_call(self, node: Node) -> Split:
+        planner = self._block(node.blocks[0], is_compiled=True)
+        results = list(map(planner.layout, node.blocks[0].outputs))
+        by_index = dict(zip(node.carried, results, strict=True))
+        outputs = [_per_shard(by_index.get(index, WHOLE)) for index in range(len(node.outputs))]
+        return Split([], outputs, operands=[], blocks=(planner.trace_demands(results),))
 
     def _split_loop(self, node: Node) -> Split:
         condition, body = node.blocks
@@ -302,11 +313,6 @@ class _Planner:
             possible = need == WHOLE or _follows_from_whole(need)
         if not possible:
             raise _MustRunWhole(user)
-
-
-def _widens(before: tf.DType, after: tf.DType) -> bool:
-    """Terms that nearly cancel would lose their sum if each were rounded."""
-    return bool(before.is_floating and after.is_floating and before.size < after.size)
 
 
 def _is_per_shard(layout: Need) -> bool:

@@ -10,9 +10,16 @@ import tensorflow as tf
 from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.values import BRANCHES, CALLS, LOOPS, Node, Program, Value
 from multi_gpu.partition.read.expansions import expansion_of
-from multi_gpu.partition.read.folding import fold_node, fold_query, folded, truth
+from multi_gpu.partition.read.folding import (
+    fold_node,
+    fold_query,
+    folded,
+    is_small_constant,
+    truth,
+)
 from multi_gpu.partition.read.inference import either_item, infer, is_empty, is_one, item_after_loop
 from multi_gpu.partition.read.stated_shapes import StatedShapes
+from multi_gpu.partition.read.twins import TWINS, take_apart
 from multi_gpu.partition.read.versions import Versions
 
 _BRANCH_ATTRS = ("then_branch", "else_branch")
@@ -100,6 +107,10 @@ class _Reader:
         if kind == "ReadVariableOp" and self._outer and inputs[0] not in self._made_here:
             # Read once, outside the block. A block that writes is copied as it is, reads and all.
             return self._outer._read_op(op, inputs, name)
+        if kind in TWINS and self._outer is None:
+            reservation, op, inputs = take_apart(op, inputs, name, self._scratch)
+            self.nodes.append(reservation)
+            self._made_here.update(reservation.outputs)
         node = Node(op, name, inputs)
         node.outputs = [Value(tensor, tensor.shape, node) for tensor in op.outputs]
         results = node.outputs
@@ -107,22 +118,46 @@ class _Reader:
             results = self._read_loop(node)
         elif kind in BRANCHES:
             self._read_branches(node)
+        elif kind in CALLS and op.outputs and graphs.is_compiled(op):
+            results = self._read_compiled(node)
         else:
             infer(node, self._scratch)
             if kind in CALLS:
                 self._learn_from_callee(node)
             if (stand_ins := fold_node(node)) is not None:
                 return stand_ins
-            for value, shape in zip(node.outputs, self._stated.get(name, ()), strict=False):
-                if not value.is_static and shape.is_fully_defined():
-                    value.narrow(shape)
-                    node.is_checked = True
+            self._take_stated_shapes(node)
         self.nodes.append(node)
         self._made_here.update(node.outputs)
         return results
 
+    def _take_stated_shapes(self, node: Node) -> None:
+        for value, shape in zip(node.outputs, self._stated.get(node.name, ()), strict=False):
+            if not value.is_static and shape.is_fully_defined():
+                value.narrow(shape)
+                node.is_checked = True
+
+    def _read_compiled(self, node: Node) -> list[Value]:
+        """A call under XLA stays one, since XLA has kernels and random streams of its own."""
+        callee = graphs.function_graph(node.op, "f", [value.shape for value in node.inputs])
+        block = self._read_block(callee, node.inputs, [], node.name)
+        node.blocks = [block]
+        results = list(node.outputs)
+        for index, (output, result) in enumerate(zip(node.outputs, block.outputs, strict=True)):
+            output.narrow(result.shape)
+            # For its gradient, a function also returns its inputs and their shapes.
+            if is_small_constant(result):
+                results[index] = folded(output.source, result.constant)
+            elif result in node.inputs:
+                results[index] = result
+            else:
+                node.carried.append(index)
+        block.outputs = [block.outputs[index] for index in node.carried]
+        self._take_stated_shapes(node)
+        return results
+
     def _learn_from_callee(self, node: Node) -> None:
-        """A call that stays a call, such as one under XLA, does not show its results' shapes."""
+        """A call that may not be inlined does not show its results' shapes."""
         if not all(value.is_static for value in node.outputs):
             callee = graphs.function_graph(node.op, "f", [value.shape for value in node.inputs])
             results = self._read_block(callee, node.inputs, [], node.name).outputs

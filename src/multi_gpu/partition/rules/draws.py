@@ -11,18 +11,24 @@ import tensorflow as tf
 
 from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.layout import WHOLE, Need, Rows, Split
-from multi_gpu.partition.ir.values import Node
+from multi_gpu.partition.ir.values import RESERVATION, Node
 from multi_gpu.partition.rules.registry import integers, rule
 from multi_gpu.sharding import Shard
 
 _PHILOX = (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)
+# The counters of these start at zero in the low word, so adding to it cannot carry.
+_FRESH_COUNTERS = ("StatelessRandomGetKeyCounter", RESERVATION)
+
+
+def divides_under_xla(node: Node) -> bool:
+    """XLA lays uniform samples out as TensorFlow does, but pairs normal ones across the batch."""
+    return not node.draws or "Uniform" in node.type
 
 
 @rule("StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2")
 def _counter_based_draw(node: Node) -> Iterator[Split]:
     seeding = node.inputs[2].node
-    # This op's counters start at zero in the low word, so adding to it cannot carry.
-    fresh_counter = seeding is not None and seeding.type == "StatelessRandomGetKeyCounter"
+    fresh_counter = seeding is not None and seeding.type in _FRESH_COUNTERS
     if fresh_counter and node.outputs[0].rank and integers(node.inputs[3])[0] in _PHILOX:
         needs: list[Need] = [None, *[WHOLE] * (len(node.inputs) - 1)]
         yield Split(needs, [Rows(0)], _draw_rows)

@@ -7,7 +7,6 @@ from collections import Counter
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import config
 
 from multi_gpu import to_multi_gpu, weights_sha256
 from multi_gpu.compat import KERAS_3, graphs, keras
@@ -128,14 +127,6 @@ def test_each_device_gets_its_own_cudnn_ops(all_devices, monkeypatch, layer, mas
     )
     assert list(found.values()) == [1] * 2 * all_devices
     assert not any("While" in op.type for op in ops)
-
-
-@pytest.fixture
-def xla_allowed():
-    """Keras turns `jit_compile` off under op determinism."""
-    config.disable_op_determinism()
-    yield
-    config.enable_op_determinism()
 
 
 @pytest.mark.usefixtures("xla_allowed")

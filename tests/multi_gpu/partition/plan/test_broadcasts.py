@@ -5,7 +5,7 @@ import tensorflow as tf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from multi_gpu.partition.emit.emitter import BlockEmitter
+from multi_gpu.partition.emit.blocks import BlockEmitter
 from multi_gpu.partition.ir.layout import WHOLE
 from multi_gpu.partition.plan.broadcasts import defer_broadcasts
 from multi_gpu.partition.plan.planner import make_plan

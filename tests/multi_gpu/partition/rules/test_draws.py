@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from multi_gpu import RetraceWarning, placement, to_multi_gpu
-from multi_gpu.compat import KERAS_3, keras
+from multi_gpu.compat import keras
 
 
 class Noisy(keras.Model):
@@ -25,25 +25,55 @@ def all_stateless_draws(shape):
     return draws
 
 
-@pytest.mark.parametrize("rows", [7, 2])
-def test_shards_draw_their_own_rows_of_the_batch_draw(all_devices, rows):
+@pytest.mark.parametrize(("rows", "xla"), [(7, False), (2, False), (7, True)])
+def test_shards_draw_their_own_rows_of_the_batch_draw(all_devices, rows, xla):
+    @tf.function(jit_compile=xla)
+    def add_draws(x):
+        # Five samples a row, so that shards start part-way through a Philox counter.
+        return [tf.cast(x, draw.dtype) + draw for draw in all_stateless_draws(tf.shape(x))]
+
     class Draws(keras.Model):
         def call(self, x):
-            # Five samples a row, so that shards start part-way through a Philox counter.
-            return [tf.cast(x, draw.dtype) + draw for draw in all_stateless_draws(tf.shape(x))]
+            return add_draws(x)
 
     x = tf.zeros((rows, 5))
     for found, whole in zip(to_multi_gpu(Draws(), all_devices)(x), Draws()(x), strict=True):
         np.testing.assert_array_equal(found.numpy().astype(float), whole.numpy().astype(float))
 
 
-@pytest.mark.skipif(not KERAS_3, reason="Keras 2 uses raw tf.random, which draws on one device")
-def test_no_device_draws_for_another(all_devices):
-    model = keras.Sequential([keras.Input((8,)), keras.layers.Dropout(0.5), keras.layers.Dense(1)])
+@pytest.mark.parametrize("raw", [False, True])
+def test_no_device_draws_for_another(all_devices, raw):
+    keras.utils.set_random_seed(0)
+    noise = Noisy(tf.random.normal) if raw else keras.layers.Dropout(0.5)
+    model = keras.Sequential([keras.Input((8,)), noise, keras.layers.Dense(1)])
     report = placement(to_multi_gpu(model, all_devices), tf.zeros((24, 8)))
     assert [work.random_samples for work in report.devices.values()] == [
         8 * 24 // all_devices
     ] * all_devices
+
+
+@pytest.mark.usefixtures("xla_allowed")
+def test_under_xla_each_shard_draws_its_rows_of_xlas_numbers(all_devices):
+    model = Noisy(lambda shape: tf.random.stateless_uniform(shape, [1, 2]))
+    x = np.zeros((7, 5), "float32")
+    without_xla = model(x).numpy()
+    model.compile(jit_compile=True)
+    expected = model.predict_on_batch(x)
+    assert not np.array_equal(expected, without_xla)
+    parallel = to_multi_gpu(model, all_devices)
+    np.testing.assert_array_equal(parallel.predict_on_batch(x), expected)
+    step = parallel.make_predict_function().step().function
+    ops = step.get_concrete_function(tf.constant(x)).graph.get_operations()
+    calls = [op for op in ops if "Call" in op.type and op.outputs[0].dtype == tf.float32]
+    assert len({op.device for op in calls}) == all_devices
+
+
+@pytest.mark.usefixtures("xla_allowed")
+def test_a_draw_without_a_seed_is_fresh_in_each_row_and_step(all_devices):
+    tf.random.set_seed(None)
+    parallel = to_multi_gpu(Noisy(lambda shape: tf.random.uniform(shape, dtype="float64")), 1, 4)
+    draws = [parallel.predict_on_batch(np.zeros((8, 3), "float32")) for _ in range(2)]
+    assert len(np.unique(np.concatenate(draws), axis=0)) == 16
 
 
 def shuffled(shape):

@@ -1,0 +1,238 @@
+"""Adds the ops of a plan to the graph that is being traced, for shards that need not meet."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.partition.emit.exchange import barrier, ordered_sum, rows_of
+from multi_gpu.partition.ir.layout import (
+    COPIES,
+    WHOLE,
+    Layout,
+    Need,
+    Partial,
+    Plan,
+    Rows,
+    Sizes,
+    Split,
+)
+from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Value
+from multi_gpu.sharding import Shard
+
+SHARD_SCOPE = "shard_"
+_ADDITIONS = ("Add", "AddV2", "AddN")
+
+
+@contextmanager
+def scope(name: str, device: str) -> Iterator[None]:
+    graph = tf.compat.v1.get_default_graph()
+    with graph.name_scope(f"{name}/" if name else None), graph.device(device):
+        yield
+
+
+class BlockEmitter:
+    """Emits a plan for shards that need nothing from each other, as in the body of a loop."""
+
+    def __init__(self, plan: Plan, shards: list[Shard]) -> None:
+        self.plan = plan
+        self.shards = shards
+        self._whole: dict[Value, tf.Tensor] = {}
+        self._pieces: dict[tuple[Value, Need, int], tf.Tensor] = {}
+
+    def fork(self) -> Any:
+        """An emitter that goes on from here without leaving its tensors in this one."""
+        fork = copy.copy(self)
+        fork._whole, fork._pieces = dict(self._whole), dict(self._pieces)
+        return fork
+
+    def keep_only(self, needs: Iterable[tuple[Value, Need]]) -> list[tf.Tensor]:
+        """Forget the tensors that these needs can do without, and return the others.
+
+        A need of None is that of a whole op. Constants are forgotten, as they are cheap to make.
+        """
+        held = {(value, need) for value, need, _ in self._pieces}
+        held.update((value, None) for value in self._whole)
+        wanted = {pair for pair in needs if not is_constant(pair[0])}
+        missing = {value for value, _ in wanted - held}
+        self._whole = {v: t for v, t in self._whole.items() if v in missing or (v, None) in wanted}
+        self._pieces = {
+            key: tensor
+            for key, tensor in self._pieces.items()
+            if key[:2] in wanted or (key[0] in missing and not isinstance(key[1], Sizes))
+        }
+        return [*self._whole.values(), *self._pieces.values()]
+
+    def give(self, value: Value, layout: Need, tensor: tf.Tensor, shard: Shard | None) -> None:
+        """Record the tensor that holds a value, and pass the known shape on to it."""
+        if not value.is_opaque and value.is_static:
+            divided = isinstance(layout, Rows) and shard is not None
+            tensor.set_shape(Sizes(value.dims, layout.axis).of(shard) if divided else value.shape)  # type: ignore[union-attr, arg-type]
+        if layout == WHOLE or shard is None:
+            self._whole[value] = tensor
+        else:
+            self._pieces[value, layout, shard.index] = tensor
+
+    def run(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            for split in self.plan.runs[node]:
+                if split is None:
+                    if node.type != "Const":
+                        self._run_whole(node)
+                    continue
+                for shard in self.shards:
+                    self._run_split(node, split, shard)
+
+    def _run_whole(self, node: Node) -> None:
+        inputs = [self.whole(value) for value in node.inputs]
+        outputs = node.with_views(self._whole_op(node, inputs))
+        for value, tensor in zip(node.outputs, outputs, strict=True):
+            self.give(value, WHOLE, tensor, None)
+
+    def _whole_op(self, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        return copy_node(node, inputs, node.name)
+
+    def _run_split(self, node: Node, split: Split, shard: Shard) -> None:
+        inputs = [self.piece(value, need, shard) for value, need in split.needs(node)]
+        name = f"{SHARD_SCOPE}{shard.index}"
+        if split.blocks or split.emit:
+            with scope(f"{name}/{node.name}", shard.device):
+                outputs = self._own_op(node, split, inputs, shard)
+        else:
+            with scope(name, shard.device):
+                outputs = copy_node(node, inputs, node.name, shard.adds_in_order)
+        for value, layout, tensor in zip(node.outputs, split.outputs, outputs, strict=True):
+            if tensor is not None:
+                self.give(value, layout, tensor, shard)
+
+    def _own_op(
+        self, node: Node, split: Split, inputs: list[tf.Tensor], shard: Shard
+    ) -> list[tf.Tensor]:
+        """A shard's part of a node that is more than a copy of its op."""
+        if split.emit:
+            return split.emit(node, inputs, shard)
+        return _emit_blocks(split, node, inputs, shard)
+
+    def whole(self, value: Value) -> tf.Tensor:
+        if value not in self._whole:
+            self._whole[value] = self._make_whole(value)
+        return self._whole[value]
+
+    def _make_whole(self, value: Value) -> tf.Tensor:
+        if is_constant(value):
+            return constant(value)
+        return self._pieces[value, COPIES, self.shards[0].index]
+
+    def piece(self, value: Value, need: Need, shard: Shard) -> tf.Tensor:
+        key = (value, need, shard.index)
+        if need is None:
+            return None
+        if need == WHOLE and (value, COPIES, shard.index) in self._pieces:
+            return self._pieces[value, COPIES, shard.index]
+        if key not in self._pieces:
+            self._pieces[key] = self._make_piece(value, need, shard)
+        return self._pieces[key]
+
+    def _make_piece(self, value: Value, need: Need, shard: Shard) -> tf.Tensor:
+        if isinstance(need, Sizes):
+            # A Reshape's split lends its output as the operand; any index type will do there.
+            dtype = value.dtype if value.dtype == tf.int64 else tf.int32
+            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+                return tf.constant(need.of(shard), dtype)
+        if isinstance(need, Rows):
+            return self._slice(value, need.axis, shard)
+        if isinstance(need, Partial) and shard.index > 0:
+            # A whole value enters a sum over shards once.
+            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+                return tf.zeros(value.dims, value.dtype)
+        return self._copy(value, shard)
+
+    def _slice(self, value: Value, axis: int, shard: Shard) -> tf.Tensor:
+        return rows_of(value, self.whole(value), axis, shard)
+
+    def _copy(self, value: Value, shard: Shard) -> tf.Tensor:
+        return self.whole(value)
+
+
+def under_xla(emit: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
+    """Ops that are sure to run under XLA, whose kernels draw other numbers than TensorFlow's."""
+    return list(tf.function(emit, jit_compile=True, autograph=False)())
+
+
+def is_constant(value: Value) -> bool:
+    return value.node.type == "Const" if value.node else value.folded is not None
+
+
+def constant(value: Value) -> tf.Tensor:
+    if value.node is None:
+        return tf.constant(value.folded, value.dtype)
+    return graphs.copy_op(value.node.op, [], "constant")[0]
+
+
+def copy_node(
+    node: Node, inputs: list[tf.Tensor], name: str, adds_in_order: bool = True
+) -> list[tf.Tensor]:
+    if node.type in _ADDITIONS and node.outputs[0].dtype.is_floating:
+        if not adds_in_order:
+            with tf.name_scope(name):
+                return [functools.reduce(tf.add, inputs)]  # AddN would not broadcast
+        # Keep Grappler from merging chains of additions into an AddN, whose order is not fixed.
+        inputs = [barrier(term) if term.op.type in _ADDITIONS else term for term in inputs]
+        if node.type == "AddN":
+            with tf.name_scope(name):
+                return [ordered_sum(inputs)]
+    if node.type == "BiasAddGrad" and "CPU" in inputs[0].device:
+        # oneDNN would fuse it into the kernel's gradient, which then takes much longer than both.
+        # On a GPU, a barrier would cost a change of the tensor's layout.
+        inputs = [barrier(inputs[0])]
+    return graphs.copy_op(node.op, inputs, name)
+
+
+def _emit_blocks(
+    split: Split, node: Node, inputs: list[tf.Tensor], shard: Shard
+) -> list[tf.Tensor]:
+    """One shard's own copy of a loop, branch or compiled call."""
+    own = len(node.carried) if node.type in LOOPS else int(node.type not in CALLS)
+    captured = dict(zip(split.needs(node)[own:], inputs[own:], strict=True))
+
+    def run_block(plan: Plan, *parameters: tf.Tensor) -> list[tf.Tensor]:
+        emitter = BlockEmitter(plan, [shard])
+        for value, need in plan.captures:
+            emitter.give(value, need, captured[value, need], shard)
+        for value, tensor in zip(plan.program.inputs, parameters, strict=True):
+            emitter.give(value, plan.layout(value), tensor, shard)
+        emitter.run(plan.program.nodes)
+        results: list[tuple[Value, Layout]] = list(
+            zip(plan.program.outputs, plan.results, strict=True)
+        )
+        return [emitter.piece(value, layout, shard) for value, layout in results]
+
+    runs = [functools.partial(run_block, plan) for plan in split.blocks]
+    if node.type in CALLS:
+        return _at_carried(node, under_xla(*runs))
+    first, second = runs
+    if node.type not in LOOPS:
+        return node.with_views(tf.nest.flatten(tf.cond(tf.cast(inputs[0], tf.bool), first, second)))
+    shapes = [
+        start.shape if node.outputs[index].is_static else node.outputs[index].shape
+        for index, start in zip(node.carried, inputs, strict=False)
+    ]
+    finals = tf.while_loop(
+        lambda *state: first(*state)[0],
+        second,
+        inputs[:own],
+        shape_invariants=shapes,
+        parallel_iterations=node.attr("parallel_iterations"),
+    )
+    return _at_carried(node, finals)
+
+
+def _at_carried(node: Node, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    by_index = dict(zip(node.carried, tensors, strict=True))
+    return [by_index.get(index) for index in range(len(node.outputs))]

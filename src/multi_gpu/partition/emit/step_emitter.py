@@ -1,0 +1,150 @@
+"""Emits a step, which runs as one function and so can send its values by better routes."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import tensorflow as tf
+
+from multi_gpu.devices import local_name
+from multi_gpu.partition.emit.blocks import SHARD_SCOPE, copy_node, scope
+from multi_gpu.partition.emit.emitter import EXCHANGE_SCOPE, Emitter
+from multi_gpu.partition.emit.exchange import Exchange, barrier, finished, packed, unpacked
+from multi_gpu.partition.emit.mirrors import Mirrors
+from multi_gpu.partition.emit.rebuilding import rebuild_near_variables
+from multi_gpu.partition.emit.streams import Streams, has_stream
+from multi_gpu.partition.ir.layout import COPIES, SUM, WHOLE, Layout, Partial, Plan
+from multi_gpu.partition.ir.values import BRANCHES, CALLS, Node, Value
+from multi_gpu.partition.plan.homes import homes_near
+from multi_gpu.partition.plan.routes import plan_routes, with_updates_last
+from multi_gpu.sharding import Shard
+
+
+class StepEmitter(Emitter):
+    def __init__(
+        self,
+        plan: Plan,
+        exchange: Exchange,
+        streams: Streams,
+        xla: bool,
+        *,
+        handles: Mapping[Value, tf.Tensor],
+        frozen: set[Value],
+        mirrors: Mirrors,
+    ) -> None:
+        """`handles` are the variables behind the program's inputs. `frozen` may be mirrored."""
+        super().__init__(plan, exchange, streams, xla)
+        self._handles = handles
+        self._mirrors = mirrors
+        self._routes = plan_routes(plan, frozen, exchange.shares_statistics)
+        self._statistics = dict.fromkeys(self._routes.statistics)
+        self._late = dict.fromkeys(self._routes.late if self._sharding.cluster is None else ())
+        self._fetched: dict[tuple[Value, Layout, int], tf.Tensor] = {}
+        self._homes: dict[Value, str] = {}
+        if self._sharding.owners is not None:
+            devices = {local_name(device): device for device in self._sharding.devices}
+            owners = {value: devices.get(local_name(h.device)) for value, h in handles.items()}
+            self._homes = homes_near(plan, {v: owner for v, owner in owners.items() if owner})
+
+    def run(self, nodes: Sequence[Node]) -> None:
+        early = [value.node for value in self._routes.early if value.node]
+        super().run(early)
+        self._send_early_reads()
+        done = set(early)
+        rest = [node for node in nodes if node not in done]
+        super().run(with_updates_last(self.plan.program, rest, self._late))
+
+    def _send_early_reads(self) -> None:
+        buckets = defaultdict(list)
+        for value in self._routes.early:
+            buckets[self._home_of(value), value.dtype].append(value)
+        devices = dict.fromkeys(shard.device for shard in self.shards)
+        for (home, _), values in buckets.items():
+            tensors = list(map(self.whole, values))
+            with scope(EXCHANGE_SCOPE, home):
+                carried = self._exchange.carry(tensors, home, devices)
+            for index, value in enumerate(values):
+                self._hand_out(value, WHOLE, [carried[s.device][index] for s in self.shards])
+
+    def _take_ready(self, pending: dict[Value, None], like: Value) -> list[Value]:
+        """Those of the pending sums that the shards have made, and that can share a bucket."""
+        ready = [
+            value
+            for value in pending
+            if (value, self.plan.layout(value), self.shards[0].index) in self._pieces
+            and (self._home_of(value), value.dtype) == (self._home_of(like), like.dtype)
+        ]
+        for value in ready:
+            del pending[value]
+        return ready
+
+    def _share_statistics(self, wanted: Value) -> None:
+        values = self._take_ready(self._statistics, wanted)
+        layouts = [cast(Partial, self.plan.layout(value)) for value in values]
+        by_shard = zip(*map(self._held, values, layouts), strict=True)
+        buckets, home = [], self._exchange.home
+        for shard, pieces in zip(self.shards, by_shard, strict=True):
+            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+                buckets.append(packed(pieces))
+        with scope(EXCHANGE_SCOPE, home):
+            bucket, checks = Value(buckets[0], buckets[0].shape), self._checks_here()
+            totals = self._exchange.redistribute(bucket, buckets, SUM, COPIES, home, checks)
+        for shard, total in zip(self.shards, totals, strict=True):
+            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+                parts = unpacked(total, [value.shape for value in values])
+                for value, layout, part in zip(values, layouts, parts, strict=True):
+                    self._pieces[value, WHOLE, shard.index] = finished(part, layout, value)
+
+    def _fetch_late_sums(self, wanted: Value) -> None:
+        values, home = self._take_ready(self._late, wanted), self._home_of(wanted)
+        for shard in self.shards:
+            keys = [(value, self.plan.layout(value), shard.index) for value in values]
+            with scope(EXCHANGE_SCOPE, home):
+                pieces = [self._pieces[key] for key in keys]
+                carried = self._exchange.carry(pieces, shard.device, [home])[home]
+            self._fetched.update(zip(keys, carried, strict=True))
+
+    def _held(self, value: Value, layout: Layout) -> list[tf.Tensor]:
+        if layout != WHOLE and value in self._late:
+            self._fetch_late_sums(value)
+        keys = [(value, layout, shard.index) for shard in self.shards]
+        if keys[0] in self._fetched:
+            return [self._fetched[key] for key in keys]
+        return super()._held(value, layout)
+
+    def _make_whole(self, value: Value) -> tf.Tensor:
+        if value in self._routes.statistics:
+            home = self._home_of(value)
+            near = next((shard for shard in self.shards if shard.device == home), self.shards[0])
+            return self.piece(value, WHOLE, near)
+        return super()._make_whole(value)
+
+    def _copy(self, value: Value, shard: Shard) -> tf.Tensor:
+        node, routes = value.node, self._routes
+        if value in self._statistics:
+            self._share_statistics(value)
+            return self._pieces[value, WHOLE, shard.index]
+        if node and value in routes.mirrored:
+            with scope(EXCHANGE_SCOPE, shard.device):
+                read = self._mirrors.read(self._handles[node.inputs[0]], value.dtype, shard.device)
+                return barrier(self.whole(value) if read is None else read)
+        if node and value in routes.in_place:
+            inputs = [self.piece(operand, WHOLE, shard) for operand in node.inputs]
+            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+                return barrier(copy_node(node, inputs, node.name)[0])
+        return super()._copy(value, shard)
+
+    def _home_of(self, value: Value) -> str:
+        return self._homes.get(value) or super()._home_of(value)
+
+    def _device_for(self, node: Node) -> str:
+        near = (self._homes[v] for v in (*node.inputs[:1], *node.outputs) if v in self._homes)
+        return next(near, None) or super()._device_for(node)
+
+    def _copy_whole(self, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        """An update in a branch or a call, as with loss scaling, is taken apart to stay spread."""
+        is_update = node.type in BRANCHES or (node.type in CALLS and not node.outputs)
+        if self._homes and is_update and node.has_effects and not has_stream(node.op):
+            homes = [self._homes.get(value) for value in node.inputs]
+            return rebuild_near_variables(node.op, inputs, homes)
+        return super()._copy_whole(node, inputs)

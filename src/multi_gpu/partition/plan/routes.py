@@ -1,0 +1,170 @@
+"""The ways by which a step's whole values reach the shards, and its sums leave them.
+
+By default each value travels alone, to or from its home. This finds those that need not.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from multi_gpu.partition.ir.layout import LARGE_BYTES, WHOLE, Partial, Plan
+from multi_gpu.partition.ir.values import Node, Program, Value
+from multi_gpu.partition.rules import RULES
+
+
+@dataclass
+class Routes:
+    mirrored: set[Value]
+    """Reads of large frozen variables, of which each device keeps a copy."""
+    early: list[Value]
+    """Reads of small variables, which go out together as the step begins."""
+    statistics: list[Value]
+    """Small sums that the shards wait for, which an all-reduce gives to each."""
+    in_place: set[Value]
+    """What each shard computes for itself from the above, as a LoRA kernel or a batch's scale."""
+    late: list[Value]
+    """Small sums that no shard waits for, which come back together."""
+
+
+def plan_routes(plan: Plan, frozen: Collection[Value], shares_statistics: bool) -> Routes:
+    """`frozen` are the handles of the variables that may be mirrored."""
+    before_shards = _needed_by_shards(plan, lambda value: _can_be_repeated(plan, value))
+    statistics = {v for v in before_shards if shares_statistics and _is_small_sum(plan, v)}
+    statistics = {v for v in statistics if v.dtype in (tf.float32, tf.float64)}
+    reads = _first_reads(plan.program)
+    early = [v for v in reads if v.dtype.is_floating and 0 < v.nbytes < LARGE_BYTES]
+    mirrored = {v for v in reads if v.nbytes >= LARGE_BYTES and _handle(v) in frozen}
+    in_place = _made_in_place(plan, mirrored, early, statistics)
+    sent = _needed_by_shards(plan, in_place.__contains__)
+    return Routes(
+        mirrored=mirrored & sent,
+        early=[value for value in early if value in sent],
+        statistics=[
+            v for node in plan.program.nodes for v in node.outputs if v in statistics and v in sent
+        ],
+        in_place=in_place & sent,
+        late=_late_sums(plan),
+    )
+
+
+def with_updates_last(
+    program: Program, nodes: Sequence[Node], late: Collection[Value]
+) -> list[Node]:
+    """Put off what follows from the late sums, so that all are ready when the first is fetched.
+
+    Stateful nodes keep their order unless they surely work on different variables.
+    """
+    inputs, waiting = set(program.inputs), set(late)
+    touched: set[Value | None] = set()  # None stands for any state
+    first: list[Node] = []
+    last: list[Node] = []
+    for node in nodes:
+        handles = {v if v in inputs else None for v in node.inputs if v.dtype == tf.resource}
+        state = handles or ({None} if node.is_stateful else set())
+        clashes = state and touched and (None in state | touched or state & touched)
+        if clashes or not waiting.isdisjoint(_operands(node)):
+            waiting.update(node.outputs)
+            touched |= state
+            last.append(node)
+        else:
+            first.append(node)
+    return first + last
+
+
+def _operands(node: Node) -> list[Value]:
+    """A block also uses reads that were made for it outside."""
+    results = (value for block in node.blocks for value in block.outputs)
+    inner = (value for block in node.blocks for each in block.nodes for value in _operands(each))
+    return [*node.inputs, *results, *inner]
+
+
+def only_read(program: Program) -> set[Value]:
+    """The handles among a program's inputs whose variables it never writes."""
+    handles = {value for value in program.inputs if value.dtype == tf.resource}
+    written = {handle for node in program.nodes for handle in _written_by(node)}
+    # A handle that an op has chosen could be any of them.
+    return handles - written if written <= handles else set()
+
+
+def _written_by(node: Node) -> list[Value]:
+    writes = node.is_stateful and node.type not in ("ReadVariableOp", "ResourceGather")
+    return [value for value in node.inputs if writes and value.dtype == tf.resource]
+
+
+def _handle(read: Value) -> Value:
+    assert read.node is not None
+    return read.node.inputs[0]
+
+
+def _first_reads(program: Program) -> list[Value]:
+    """The reads that give what a variable held when the step began."""
+    inputs = set(program.inputs)
+    untouched, reads = set(inputs), []
+    for node in program.nodes:
+        if node.type == "ReadVariableOp" and node.inputs[0] in untouched and not node.is_checked:
+            reads.append(node.outputs[0])
+        written = _written_by(node)
+        if not inputs.issuperset(written):
+            break
+        untouched.difference_update(written)
+    return reads
+
+
+def _needed_by_shards(plan: Plan, is_repeated: Callable[[Value], bool]) -> set[Value]:
+    needed: set[Value] = set()
+    for node in reversed(plan.program.nodes):
+        if any(value in needed and is_repeated(value) for value in node.outputs):
+            needed.update(node.inputs)
+        for split in filter(None, plan.runs[node]):
+            needed.update(value for value, need in split.needs(node) if need == WHOLE)
+    return needed
+
+
+def _can_be_repeated(plan: Plan, value: Value) -> bool:
+    node = value.node
+    if node is None or node.type not in RULES or node.outputs != [value]:
+        return False
+    is_plain = not (node.is_stateful or node.draws or node.is_checked or node.op.device)
+    is_sized = all(each.nbytes or each.is_known for each in (*node.inputs, value))
+    return is_plain and is_sized and plan.layout(value) == WHOLE and None in plan.runs[node]
+
+
+def _made_in_place(
+    plan: Plan, mirrored: set[Value], early: list[Value], statistics: set[Value]
+) -> set[Value]:
+    traffic = dict.fromkeys(mirrored, 0)  # of the large values that are not sent whole
+    at_hand = {*early, *statistics}
+    after_statistics = set(statistics)
+    made = set()
+    for node in plan.program.nodes:
+        if not (node.outputs and _can_be_repeated(plan, value := node.outputs[0])):
+            continue
+        cost = sum(traffic.get(each, each.nbytes) for each in node.inputs)
+        if value.nbytes >= LARGE_BYTES:
+            if cost >= value.nbytes / 2:
+                continue
+            traffic[value] = cost
+        elif any(each.nbytes >= LARGE_BYTES for each in node.inputs):
+            continue
+        elif not after_statistics.isdisjoint(node.inputs):
+            after_statistics.add(value)
+        elif value.is_known or not all(v in at_hand or v.is_known for v in node.inputs):
+            continue
+        made.add(value)
+        at_hand.add(value)
+    return made
+
+
+def _is_small_sum(plan: Plan, value: Value) -> bool:
+    layout = plan.layout(value)
+    is_sum = isinstance(layout, Partial) and layout.reduction == "Sum"
+    return is_sum and value.dtype.is_floating and value.nbytes < LARGE_BYTES
+
+
+def _late_sums(plan: Plan) -> list[Value]:
+    whole = [node for node in plan.program.nodes if None in plan.runs[node]]
+    awaited = _needed_by_shards(plan, lambda value: False)
+    awaited.update(value for node in whole if node not in plan.tail for value in node.inputs)
+    used = dict.fromkeys(value for node in whole for value in node.inputs)
+    return [value for value in used if value not in awaited and _is_small_sum(plan, value)]

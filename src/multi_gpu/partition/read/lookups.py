@@ -1,0 +1,39 @@
+"""Lookups in tables, written out so that each shard can look up its own rows.
+
+Keras 2 gathers straight from the variable, which only the variable's own device can do.
+"""
+
+from collections.abc import Collection
+
+import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.partition.ir.values import Node, Program, Value
+from multi_gpu.partition.read.folding import folded
+
+
+def open_lookups(program: Program, frozen: Collection[Value]) -> None:
+    """Read the table and gather from that, if it is frozen or smaller than what is looked up."""
+    scratch, nodes = tf.Graph(), []
+    for node in program.nodes:
+        if node.type == "ResourceGather" and not (node.attr("batch_dims") or node.is_checked):
+            read, lookup = _written_out(node, scratch)
+            if node.inputs[0] in frozen or 0 < read.outputs[0].nbytes < node.outputs[0].nbytes:
+                nodes += [read, lookup]
+                lookup.outputs[0].node = lookup
+                continue
+        nodes.append(node)
+    program.nodes = nodes
+
+
+def _written_out(node: Node, scratch: tf.Graph) -> list[Node]:
+    handle, indices = node.inputs
+    with scratch.as_default():
+        resource, rows = (graphs.stand_in(value.source, value.shape) for value in node.inputs)
+        table = tf.raw_ops.ReadVariableOp(resource=resource, dtype=node.attr("dtype"))
+        gather = tf.raw_ops.GatherV2(params=table, indices=rows, axis=0).op
+    read = Node(table.op, f"{node.name}/table", [handle])
+    read.outputs = [Value(table, table.shape, read)]
+    lookup = Node(gather, node.name, [*read.outputs, indices, folded(gather.inputs[2], 0)])
+    lookup.outputs = node.outputs
+    return [read, lookup]

@@ -1,0 +1,87 @@
+"""Frozen weights stay on the devices, and any write to one is still seen."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from multi_gpu import placement, to_multi_gpu, weights_sha256
+from multi_gpu.compat import backing_variable, keras
+
+WIDTH = 256
+X, Y = np.random.default_rng(0).normal(size=(2, 8, WIDTH)).astype("float32")
+
+
+class LowRank(keras.layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.kernel = self.add_weight(shape=(WIDTH, WIDTH), trainable=False, name="kernel")
+        self.down = self.add_weight(shape=(WIDTH, 8), name="down")
+        self.up = self.add_weight(shape=(8, WIDTH), name="up")
+
+    def call(self, x):
+        return tf.tanh(x @ (self.kernel + 0.5 * tf.matmul(self.down, self.up)))
+
+
+def tuned(dtype="float32"):
+    keras.utils.set_random_seed(0)
+    frozen = keras.layers.Dense(WIDTH, trainable=False, dtype=dtype)
+    layers = [LowRank(dtype=dtype), frozen, LowRank(dtype=dtype)]
+    model = keras.Sequential([keras.Input((WIDTH,)), *layers])
+    model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=False)
+    return model
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+def test_only_the_trainable_weights_and_their_gradients_travel(all_devices, dtype):
+    report = placement(to_multi_gpu(tuned(dtype), all_devices), X, Y)
+    one_frozen_kernel = WIDTH * WIDTH * 2
+    assert max(work.bytes_out for work in report.devices.values()) < 1.5 * one_frozen_kernel
+
+
+def writes(model, folder):
+    kernel = model.layers[1].kernel
+    yield
+    kernel.assign(kernel * 2)
+    yield
+    tf.function(lambda: kernel.assign_add(tf.ones(kernel.shape) / WIDTH))()
+    yield
+    checkpoint = tf.train.Checkpoint(kernel=backing_variable(kernel))
+    saved = checkpoint.write(str(folder / "kernel"))
+    # After a sparse write, TensorFlow changes a variable's memory in place.
+    for value in (3.0, -3.0):
+        backing_variable(kernel).scatter_nd_update([[0, 0]], [value])
+        yield
+    checkpoint.read(saved)
+    yield
+    model.set_weights([weight[::-1] for weight in model.get_weights()])
+    yield
+
+
+def test_every_kind_of_write_is_seen(all_devices, tmp_path):
+    def losses(model):
+        return [model.train_on_batch(X, Y) for _ in writes(model, tmp_path)]
+
+    plain = tuned()
+    spread, alone = (to_multi_gpu(tuned(), count, shards=4) for count in (all_devices, 1))
+    np.testing.assert_allclose(losses(spread), losses(plain), rtol=1e-5)
+    for found, expected in zip(spread.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    losses(alone)
+    assert weights_sha256(alone) == weights_sha256(spread)
+
+
+def test_a_large_variable_that_the_step_writes_is_read_afresh(all_devices):
+    class Halving(LowRank):
+        def call(self, x):
+            first = super().call(x)
+            self.kernel.assign(self.kernel / 2)
+            return super().call(first)
+
+    def build():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((WIDTH,)), Halving()])
+        model.compile("sgd", "mse", jit_compile=False)
+        return model
+
+    expected = build().train_on_batch(X, Y)
+    assert to_multi_gpu(build(), all_devices).train_on_batch(X, Y) == pytest.approx(expected, 1e-5)
