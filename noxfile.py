@@ -1,5 +1,6 @@
 """`nox -l` lists the sessions. Arguments after `--` go to the session's command."""
 
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -9,6 +10,15 @@ import nox
 ROOT = Path(__file__).parent
 uv_variables = runpy.run_path(str(ROOT / "src/gpu_matrix/software/index_settings.py"))[
     "uv_variables"
+]
+REHEARSAL_TESTS = ["pytest", "benchmarks/rehearsal"]
+# NCCL, cuDNN, XLA's random streams, and variables on several cards.
+GPU_TESTS = [
+    "tests/multi_gpu/partition/emit",
+    "tests/multi_gpu/partition/plan/test_routes.py",
+    "tests/multi_gpu/partition/read/test_compiled_calls.py",
+    "tests/multi_gpu/partition/rules/test_draws.py",
+    "tests/multi_gpu/model/test_variables.py",
 ]
 
 nox.needs_version = ">=2024.3.2"
@@ -54,6 +64,27 @@ def oldest(session: nox.Session) -> None:
     install(session, "--no-deps", "-r", str(min(ROOT.glob("ci/locks/tf*-cpu.txt"))))
     install(session, "--no-deps", "-e", ".")
     session.run("pytest", "tests/multi_gpu", *(session.posargs or ["-m", "fast"]))
+
+
+@nox.session
+def rehearse(session: nox.Session) -> None:
+    """Trace steps for GPUs that are not there. With arguments, print figures for whole models."""
+    lock = max(ROOT.glob("ci/locks/tf*-tfkeras-cuda.txt")).read_text()
+    # The CUDA build holds the registry of GPU kernels, and imports without NVIDIA's libraries.
+    install(session, "--no-deps", *re.findall(r"^(?!nvidia-)[\w.-]+==\S+", lock, re.MULTILINE))
+    install(session, "--no-deps", "-e", ".")
+    for legacy in "01":
+        command = ["benchmarks.rehearsal", *session.posargs] if session.posargs else REHEARSAL_TESTS
+        session.run("python", "-m", *command, env={"TF_USE_LEGACY_KERAS": legacy})
+
+
+@nox.session
+def gpu_check(session: nox.Session) -> None:
+    """On two or more GPUs: test what only they can show, and measure the scaling efficiency."""
+    install_with_tensorflow(session)
+    session.run("python", "-m", "benchmarks.rehearsal.measure", *session.posargs)
+    session.run("pytest", "-m", "fast", "tests/multi_gpu")
+    session.run("pytest", "-m", "not slow", *GPU_TESTS)
 
 
 @nox.session
