@@ -102,7 +102,7 @@ def test_planted_faults_fail_the_verdict_and_are_explained(backend):
     assert "different computation" in Path("artifacts/report.html").read_text().lower()
 
 
-@backends()
+@backends(slow)
 def test_mnist_gives_the_same_bits_on_one_worker_and_two(backend):
     matrix = "gpus: 4\ninclude: [{gpus: 2, workers: 2}]\ntrain_rows: 300\nfloor: 0.2"
     code, summary = run(matrix, "--backend", backend)
