@@ -63,7 +63,7 @@ class _BatchSpy(keras.Model):
 
     def train_step(self, data: Nest) -> Logs:
         self.__dict__["seen"] = data
-        return {}
+        return {"loss": tf.zeros([])}  # Keras 3.11 refuses a step that returns nothing
 
 
 def with_class_weights(batch: Nest, class_weight: dict[int, float]) -> Nest:
