@@ -62,3 +62,4 @@ nav:
       - reference/timing.md
       - reference/exactness.md
       - reference/performance.md
+      - reference/rehearsal.md

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, docs, oldest, tests]
+        session: [lint, docs, oldest, rehearse, tests]
     steps:
       - uses: actions/checkout@v6
         with:
