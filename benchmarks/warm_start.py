@@ -51,6 +51,13 @@ def install() -> None:
     venvs.VenvBackend.start = start
 
 
+def stop_if_interrupted(exit_code: int, out: Path) -> None:
+    """A run that a signal cut short must not be kept as finished."""
+    if exit_code > 128:
+        (out / "summary.json").unlink(missing_ok=True)
+        sys.exit(exit_code)
+
+
 def serve() -> None:
     import keras  # noqa: F401
     import pytest  # noqa: F401

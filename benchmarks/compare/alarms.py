@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import warm_start
+from benchmarks.warm_start import stop_if_interrupted
 from gpu_matrix import cli
 from gpu_matrix.explain.evidence import Gatherer
 from gpu_matrix.formats.records import Summary, load_summary
@@ -48,7 +49,7 @@ def run(out: Path, fault: str, load: str) -> Summary:
         (out / "matrix.yaml").write_text(json.dumps(matrix | {"workloads": [workload]}))
         arguments = ["--matrix", str(out / "matrix.yaml"), "--out", str(out), "--backend", "venv"]
         with background_load(LOADS[load]), contextlib.redirect_stdout(io.StringIO()):
-            cli.main(["run", *arguments])
+            stop_if_interrupted(cli.main(["run", *arguments]), out)
     return load_summary(out)
 
 

@@ -14,6 +14,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from benchmarks import warm_start
+from benchmarks.warm_start import stop_if_interrupted
 from gpu_matrix import cli
 from gpu_matrix.formats.records import Summary, load_summary
 from gpu_matrix.report import page
@@ -22,6 +23,10 @@ HERE = Path(__file__).parent.resolve()
 # Keras 2 draws other random numbers than Keras 3, and Keras 3.11 the same ones.
 VERSIONS_AND_DEVICES = {0: (["2.20", "2.22"], 2), 1: (["2.15", "2.22"], 2), 2: (["2.22"], 4)}
 WITHOUT_ACCURACY = {"regression", "two_heads", "variational", "own_step", "binary"}
+# By workload and seed, where Keras really computes something else, so that the run must fail.
+REAL_CHANGES = {
+    ("attention", 0): "initializer GlorotUniform",  # EinsumDense now tells it the input axes
+}
 
 
 def workloads(kind: str) -> dict[str, str | None]:
@@ -47,7 +52,7 @@ def run(kind: str, name: str, seed: int, root: Path) -> Summary:
         (out / "matrix.yaml").write_text(json.dumps(matrix))
         arguments = ["--matrix", str(out / "matrix.yaml"), "--out", str(out), "--backend", "venv"]
         with contextlib.redirect_stdout(io.StringIO()):
-            cli.main(["run", *arguments])
+            stop_if_interrupted(cli.main(["run", *arguments]), out)
     return load_summary(out)
 
 
@@ -69,7 +74,8 @@ def main() -> None:
 
     outcomes = []
     for seed in args.seeds or (VERSIONS_AND_DEVICES if args.kind == "correct" else [0]):
-        for name, expected in workloads(args.kind).items():
+        for name, planted in workloads(args.kind).items():
+            expected = planted or REAL_CHANGES.get((name, seed))
             if fnmatch(name, args.only):
                 summary = run(args.kind, name, seed, args.out)
                 is_right = is_located(summary, expected) if expected else summary.verdict == "pass"
