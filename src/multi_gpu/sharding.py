@@ -52,7 +52,7 @@ class Sharding:
 
     @property
     def device_type(self) -> str:
-        return self.devices[0].split(":")[-2]
+        return self.devices[0].rpartition(":")[0].rpartition(":")[2]
 
     @property
     def count(self) -> int:
