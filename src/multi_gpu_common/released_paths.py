@@ -107,6 +107,8 @@ MOVED_NAMES = {
     "multi_gpu.cluster.callbacks_for_this_worker": "multi_gpu.callbacks.workers.callbacks_for_this_worker",
     "multi_gpu.cluster.config.DEFAULT_TIMEOUT_SECONDS": "multi_gpu_common.durations.DEFAULT_WORKER_TIMEOUT",
     "multi_gpu.compat.probing.held_optimizers": "multi_gpu.compat.models.held_optimizers",
+    "multi_gpu.diagnostics.verify.observing.MOST_ROWS_BY_DEFAULT": "multi_gpu.diagnostics.batches.MOST_ROWS_BY_DEFAULT",
+    "multi_gpu.diagnostics.verify.observing.first_batch": "multi_gpu.diagnostics.batches.first_batch",
     "multi_gpu.partition.emit.BlockEmitter": "multi_gpu.partition.emit.blocks.BlockEmitter",
     "multi_gpu.partition.emit.EXCHANGE_SCOPE": "multi_gpu.partition.emit.emitter.EXCHANGE_SCOPE",
     "multi_gpu.partition.emit.Emitter": "multi_gpu.partition.emit.emitter.Emitter",

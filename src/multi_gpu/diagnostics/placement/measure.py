@@ -1,5 +1,6 @@
 """Runs one step of a wrapped model, watches it, and undoes it."""
 
+import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import backing_variable, calls, graphs, keras
@@ -8,6 +9,7 @@ from multi_gpu.compat.types import (
     Nest,
 )
 from multi_gpu.devices import is_simulated, local_name
+from multi_gpu.diagnostics.batches import Batch, as_the_step_gets, first_batch
 from multi_gpu.diagnostics.placement.executed import tally
 from multi_gpu.diagnostics.placement.report import PlacementReport
 from multi_gpu.diagnostics.snapshot import Snapshot
@@ -16,13 +18,15 @@ from multi_gpu.model.parallel_model import ParallelModel, wrap
 from multi_gpu.model.steps import Step
 from multi_gpu.model.tracing import as_tensors, batch_rows
 
+_MOST_ROWS = 2**16
+
 
 def placement(
     parallel: keras.Model, x: Nest, y: Nest = None, *, sample_weight: Nest = None
 ) -> PlacementReport:
     """Run one training step on the batch `x`, `y`, and report what each device did.
 
-    `x` may also be a batched `tf.data.Dataset`, whose first batch is used.
+    `x` may be anything that `fit` takes. A dataset or a generator gives its first batch.
     The model is left as it was. One that is not compiled is run under a gradient tape instead.
     """
     if not isinstance(parallel, ParallelModel):
@@ -30,7 +34,7 @@ def placement(
     model, sharding = unwrap(parallel), parallel.sharding
     if model.run_eagerly:
         raise ValueError("With run_eagerly=True, one device does all the work; there is no graph.")
-    batch = _as_fit_gives(x, y, sample_weight)
+    batch = _as_fit_gives(model, Batch(x, y, sample_weight))
     rows = batch_rows(batch) or 1
     snapshot = Snapshot(model)
     try:
@@ -58,14 +62,14 @@ def placement(
     )
 
 
-def _as_fit_gives(x: Nest, y: Nest, sample_weight: Nest) -> Nest:
-    if not isinstance(x, tf.data.Dataset):
-        return as_tensors(keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
-    if y is not None or sample_weight is not None:
-        raise ValueError("A dataset brings its own targets and weights: pass neither.")
-    for batch in x.take(1):
-        return batch
-    raise ValueError("The dataset is empty.")
+def _as_fit_gives(model: keras.Model, data: Batch) -> Nest:
+    if not all(map(_is_array, tf.nest.flatten(data.x))):
+        data = first_batch(model, data, batch_size=_MOST_ROWS)
+    return as_tensors(as_the_step_gets(model, data))
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, np.ndarray) or bool(tf.is_tensor(leaf))
 
 
 def _differentiate(parallel: keras.Model, x: Nest) -> None:

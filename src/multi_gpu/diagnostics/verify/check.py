@@ -11,12 +11,13 @@ from multi_gpu.compat.types import (
     Nest,
 )
 from multi_gpu.devices import is_simulated, positive_count
+from multi_gpu.diagnostics.batches import Batch, first_batch
 from multi_gpu.diagnostics.verify.comparing import (
     largest_differences,
     precision_of,
     relative_differences,
 )
-from multi_gpu.diagnostics.verify.observing import Batch, Observation, Observer, first_batch
+from multi_gpu.diagnostics.verify.observing import Observation, Observer
 from multi_gpu.diagnostics.verify.report import STAGES, CountResult, VerificationReport
 from multi_gpu.diagnostics.verify.taps import Quantity
 from multi_gpu.errors import UnsplitWarning
@@ -48,7 +49,7 @@ def verify(
 
     Args:
         model: A built model, plain or wrapped.
-        x: Arrays or tensors in any structure, or a batched `tf.data.Dataset`.
+        x: As in `fit`. A dataset, a `PyDataset` or a generator gives its first batch.
         y: The targets.
         n_gpus: The device counts to check.
         sample_weight: As in `fit`.

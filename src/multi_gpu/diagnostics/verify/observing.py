@@ -1,7 +1,7 @@
 """One prediction and one training step of a model, plain or wrapped, and all that they produce."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,72 +11,13 @@ from multi_gpu.compat.introspection import is_compiled, tensorflow_seed
 from multi_gpu.compat.types import (
     Nest,
 )
+from multi_gpu.diagnostics.batches import Batch, as_the_step_gets
 from multi_gpu.diagnostics.snapshot import Snapshot
 from multi_gpu.diagnostics.verify.taps import Quantity, Taps
 
 Observation = dict[Quantity, np.ndarray]
 
-MOST_ROWS_BY_DEFAULT = 128
 _SEED = 20_240_229
-
-
-class Batch(NamedTuple):
-    x: Nest
-    y: Nest
-    sample_weight: Nest
-
-    @property
-    def rows(self) -> int:
-        return int(tf.nest.flatten(self.x)[0].shape[0])
-
-
-def first_batch(model: keras.Model, data: Batch, batch_size: int | None) -> Batch:
-    """The first rows of the data, as tensors."""
-    if isinstance(data.x, tf.data.Dataset):
-        if data.y is not None or data.sample_weight is not None:
-            raise ValueError("A dataset brings its own targets and weights: pass neither.")
-        batch = next(iter(data.x), None)
-        if batch is None:
-            raise ValueError("The dataset is empty.")
-        return Batch(*keras.utils.unpack_x_y_sample_weight(batch))
-    data = Batch(*map(_lists_to_tuples, data))
-    leaves = tf.nest.flatten(data)
-    arrays = tuple(_as_fit_reads(leaf) for leaf in leaves if leaf is not None)
-    lengths = {array.shape[0] for array in arrays}
-    if data.x is None or len(lengths) != 1 or 0 in lengths:
-        raise ValueError(
-            "x, y and sample_weight must have the same number of rows, and at least one; "
-            f"they have {sorted(lengths)}."
-        )
-    rows = batch_size or _fixed_batch_size(model) or MOST_ROWS_BY_DEFAULT
-    tensors = iter(next(iter(tf.data.Dataset.from_tensor_slices(arrays).batch(rows))))
-    return tf.nest.pack_sequence_as(data, [None if v is None else next(tensors) for v in leaves])
-
-
-def _lists_to_tuples(structure: Nest) -> Nest:
-    """A dataset would stack the members of a list."""
-    if isinstance(structure, dict):
-        return {key: _lists_to_tuples(value) for key, value in structure.items()}
-    if type(structure) in (list, tuple):
-        return tuple(map(_lists_to_tuples, structure))
-    return structure
-
-
-def _as_fit_reads(leaf: Any) -> Any:
-    if not getattr(leaf, "shape", None):
-        raise TypeError(
-            "verify takes arrays or tensors with rows, lists and dicts of them, or a "
-            f"tf.data.Dataset, not {type(leaf).__name__}."
-        )
-    if tf.is_tensor(leaf):
-        return leaf
-    array = np.asarray(leaf)
-    return array.astype(keras.backend.floatx()) if array.dtype.kind == "f" else array
-
-
-def _fixed_batch_size(model: keras.Model) -> int | None:
-    inputs = getattr(model, "inputs", None)
-    return inputs[0].shape[0] if inputs else None
 
 
 class Observer:
@@ -84,10 +25,13 @@ class Observer:
 
     def __init__(self, model: keras.Model, batch: Batch) -> None:
         self.model, self.batch = model, batch
+        has_targets = (
+            keras.utils.unpack_x_y_sample_weight(as_the_step_gets(model, batch))[1] is not None
+        )
         self.trains = is_compiled(model) and (
             _overrides(model, "train_step")
             or _overrides(model, "compute_loss")
-            or (model.optimizer is not None and (batch.y is not None or not model.loss))
+            or (model.optimizer is not None and (has_targets or not model.loss))
         )
         """Whether the model can take a step of its own. If not, a stand-in loss is used."""
         self._snapshot = Snapshot(model)
