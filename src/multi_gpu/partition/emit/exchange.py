@@ -1,5 +1,6 @@
 """Moving tensors between shards: copies, joins and sums, in one process or across workers."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -54,7 +55,7 @@ def ordered_sum(terms: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 class Exchange:
-    """All that crosses between the devices of one batch's shards."""
+    """All that crosses between the devices of one batch's shards. Results arrive on `home`."""
 
     def __init__(self, sharding: Sharding, rows: int, all_reduce: bool) -> None:
         self.sharding = sharding
@@ -90,19 +91,20 @@ class Exchange:
 
         `checks` are the step's assertions so far.
         """
-        with tf.device(home):
-            match source, target:
-                case Held.WHOLE, Held.COPIES:
-                    return self._copies(value, tensors[0], home)
-                case Held.WHOLE, Rows(axis):
-                    return [self._rows(value, tensors[0], axis, shard) for shard in self.local]
-                case Rows(axis), Held.WHOLE:
-                    return [self._join(value, axis, tensors)]
-                case Partial() as partial, Held.WHOLE:
-                    total = self._combine(value, partial, tensors, home, checks)
-                    return [finished(total, partial, value)]
-                case Partial("Sum", None), Held.COPIES:
-                    return self._all_reduce(tensors, checks)
+        there = copy.copy(self)
+        there.home = home
+        match source, target:
+            case Held.WHOLE, Held.COPIES:
+                copies = there.copies(value, tensors[0])
+                return [copies[shard.device] for shard in self.local]
+            case Held.WHOLE, Rows(axis):
+                return [there._rows(value, tensors[0], axis, shard) for shard in self.local]
+            case Rows(axis), Held.WHOLE:
+                return [there.join(value, axis, tensors)]
+            case Partial() as partial, Held.WHOLE:
+                return [there.combine(value, partial, tensors, checks)]
+            case Partial("Sum", None), Held.COPIES:
+                return self._all_reduce(tensors, checks)
         raise NotImplementedError(f"No way leads from {source} to {target}.")
 
     def carry(
@@ -125,9 +127,9 @@ class Exchange:
                 bucket = arrived
         return carried
 
-    def _copies(self, value: Value, tensor: tf.Tensor, home: str) -> list[tf.Tensor]:
-        """Large tensors are relayed, so no device sends more than one copy."""
-        first = self._devices.index(home) if home in self._devices else 0
+    def copies(self, value: Value, tensor: tf.Tensor) -> dict[str, tf.Tensor]:
+        """A copy on each device. Large tensors are relayed, so no device sends more than one."""
+        first = self._devices.index(self.home) if self.home in self._devices else 0
         copies = {}
         for device in (*self._devices[first:], *self._devices[:first]):
             with tf.device(device):
@@ -136,24 +138,29 @@ class Exchange:
                 copies[device] = tf.identity(tensor) if is_list else barrier(tensor)
             if value.nbytes >= LARGE_BYTES:
                 tensor = copies[device]
-        return [copies[shard.device] for shard in self.local]
+        return copies
 
     def _rows(self, value: Value, tensor: tf.Tensor, axis: int, shard: Shard) -> tf.Tensor:
-        piece = rows_of(value, tensor, axis, shard)
+        with tf.device(self.home):
+            piece = rows_of(value, tensor, axis, shard)
         with tf.device(shard.device):
             return barrier(piece)
 
-    def _join(self, value: Value, axis: int, pieces: list[tf.Tensor]) -> tf.Tensor:
+    def join(self, value: Value, axis: int, pieces: list[tf.Tensor]) -> tf.Tensor:
         shapes = [Sizes(value.dims, axis).of(shard) for shard in self.shards]
-        return barrier(tf.concat(list(map(barrier, self._from_all_workers(pieces, shapes))), axis))
+        with tf.device(self.home):
+            pieces = [barrier(piece) for piece in self._from_all_workers(pieces, shapes)]
+            return barrier(tf.concat(pieces, axis))
 
-    def _combine(
-        self,
-        value: Value,
-        layout: Partial,
-        pieces: list[tf.Tensor],
-        home: str,
-        checks: Sequence[tf.Operation],
+    def combine(
+        self, value: Value, layout: Partial, pieces: list[tf.Tensor], checks: Sequence[tf.Operation]
+    ) -> tf.Tensor:
+        """The tensor that the partial results stand for."""
+        with tf.device(self.home):
+            return finished(self._total(value, layout, pieces, checks), layout, value)
+
+    def _total(
+        self, value: Value, layout: Partial, pieces: list[tf.Tensor], checks: Sequence[tf.Operation]
     ) -> tf.Tensor:
         if self._any_order:
             is_large = (len(self.shards) - 1) * value.nbytes >= _DIRECT_SUM_BYTES
@@ -162,15 +169,15 @@ class Exchange:
         large_sum = layout.reduction == "Sum" and is_large
         if large_sum and self._any_order and value.dtype in (tf.float32, tf.float64):
             if self._cluster is not None:
-                total = self._sum_in_order(pieces, self.home)
-                self._between_workers = [self._cluster.all_reduce(total, self._between_workers)]
+                total = self._sum_in_order(pieces, self._devices[0])
+                self._between_workers[:] = [self._cluster.all_reduce(total, self._between_workers)]
                 return self._between_workers[0]
             # With an owner for each part, sending straight to it is the first half of a ring.
             if self._has_all_reduce and self.sharding.owners is None:
                 return self._all_reduce(pieces, checks)[0]
         pieces = self._from_all_workers(pieces, [value.dims] * len(self.shards))
         if large_sum:
-            return self._sum_in_order(pieces, home)
+            return self._sum_in_order(pieces, self.home)
         return _REDUCERS[layout.reduction](_widened(tf.stack(pieces)), axis=0)
 
     def _sum_in_order(self, pieces: list[tf.Tensor], home: str) -> tf.Tensor:
@@ -235,10 +242,9 @@ def rows_of(value: Value, tensor: tf.Tensor, axis: int, shard: Shard) -> tf.Tens
 
 
 def finished(total: tf.Tensor, layout: Partial, value: Value) -> tf.Tensor:
-    with tf.device(total.device):
-        if layout.divisor is not None:
-            total = total / layout.divisor
-        return barrier(tf.cast(total, value.dtype))
+    if layout.divisor is not None:
+        total = total / layout.divisor
+    return barrier(tf.cast(total, value.dtype))
 
 
 def packed(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
