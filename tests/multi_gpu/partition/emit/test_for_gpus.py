@@ -37,4 +37,5 @@ def test_between_workers_gradients_go_by_nccl_one_after_another():
     for op in (first, second):
         assert op.device.endswith("GPU:0")
         assert op.get_attr("communication_hint") == b"nccl"
-    assert first in second.control_inputs
+    # TensorFlow hangs the order on the op's constant inputs.
+    assert any(first in key.op.control_inputs for key in second.inputs)
