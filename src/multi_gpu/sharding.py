@@ -41,6 +41,8 @@ class Sharding:
     cluster: Cluster | None = None
     # With variables_on="all", the device that each weight has been given so far, by its id.
     owners: dict[int, str] | None = field(default=None, compare=False)
+    own_rows: bool = False
+    """Whether each of several workers is given only its part of a batch."""
 
     @property
     def rank(self) -> int:
@@ -77,6 +79,11 @@ class Sharding:
             )
             for index, (worker, slot) in enumerate(zip(workers, slots, strict=True))
         ]
+
+    def divides_workers_evenly(self, rows: int) -> bool:
+        """Whether each worker's shards hold just its equal part of a batch."""
+        shards, part = self.split(rows), rows // self.workers
+        return all(s.start // part == s.worker == (s.stop - 1) // part for s in shards)
 
     def local(self, shards: list[Shard]) -> list[Shard]:
         return [shard for shard in shards if shard.worker == self.rank]

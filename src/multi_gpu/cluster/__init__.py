@@ -1,7 +1,7 @@
 """Training on several workers, on TensorFlow's collectives.
 
-Every worker runs the same script on the same whole batches and holds all the variables. It
-computes only its own shards, and repeats the optimizer's update.
+Every worker runs the same script and holds all the variables. It computes only its own shards
+of each batch, and repeats the optimizer's update.
 """
 
 from multi_gpu.cluster.cluster import Cluster

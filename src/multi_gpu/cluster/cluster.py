@@ -27,6 +27,10 @@ from multi_gpu.compat.types import (
 _HEADER = struct.Struct("<Q32s")  # a message's length and SHA-256
 _DIFFERENCES_SHOWN = 8
 _END_OF_DATA = "the end of its data"
+_SAME_BATCHES = (
+    "Give every worker the same whole data set, batch size and seed; each takes its own rows."
+)
+_EQUAL_PARTS = "With own_rows=True, all must have as many batches, and parts of the same shape."
 
 
 class Cluster:
@@ -45,6 +49,10 @@ class Cluster:
     def all_gather(self, tensor: tf.Tensor) -> tf.Tensor:
         """Stacks every worker's `tensor` by rank, bit for bit. The shapes must be equal."""
         return self._steps.all_gather(tensor)
+
+    def join_rows(self, part: tf.Tensor) -> tf.Tensor:
+        with tf.device(HOST):
+            return tf.reshape(self.all_gather(part), [part.shape[0] * self.size, *part.shape[1:]])
 
     def all_reduce(self, tensor: tf.Tensor, after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
         """Sums every worker's `tensor`, in an order that depends on the number of workers.
@@ -139,31 +147,41 @@ class Cluster:
         """The chief's batch. `None` stands for the end of the data."""
         leaves = tf.nest.flatten(batch, expand_composites=True)
         tensors = [tf.convert_to_tensor(leaf) for leaf in leaves if leaf is not None]
-        layout = _END_OF_DATA if batch is None else " ".join(map(_layout, tensors))
-        found = self.exchange("the next batch", [layout, *map(_fingerprint, tensors)])
-        if all(other == found[0] for other in found):
+        if self._hold_the_same(None if batch is None else tensors, _SAME_BATCHES):
             return batch
-        layouts = [other[0] for other in found]
-        if len(set(layouts)) > 1:
-            raise ClusterError(
-                f"The workers disagree on the next batch: {self._by_worker(layouts)}. Give every "
-                "worker the same whole data set, batch size and seed; each takes its own rows."
-            )
-        self._warn_of_different_data()
+        self._warn_of_data(
+            "The workers read different batches, so all now train on the chief's, which is sent to "
+            "them at each step. Give every worker the same whole data set, not a shard of it, and "
+            "call keras.utils.set_random_seed before shuffling. For shards, use own_rows=True."
+        )
         chiefs = iter([self._tensor_from_chief(tensor) for tensor in tensors])
         leaves = [None if leaf is None else next(chiefs) for leaf in leaves]
         return tf.nest.pack_sequence_as(batch, leaves, expand_composites=True)
 
-    def _warn_of_different_data(self) -> None:
+    def check_parts(self, part: Nest) -> None:
+        """Raises unless the workers' own rows have equal shapes. `None` is the end of the data."""
+        tensors = [leaf for leaf in tf.nest.flatten(part) if leaf is not None]
+        if self._hold_the_same(None if part is None else tensors, _EQUAL_PARTS) and tensors:
+            self._warn_of_data(
+                "With own_rows=True, all the workers have read the same rows, so the batch holds "
+                f"each {self.size} times. Give each worker its own part of the data."
+            )
+
+    def _hold_the_same(self, tensors: list[tf.Tensor] | None, advice: str) -> bool:
+        """Whether the contents are equal. Raises if the shapes are not."""
+        layout = _END_OF_DATA if tensors is None else " ".join(map(_layout, tensors))
+        found = self.exchange("the next batch", [layout, *map(_fingerprint, tensors or ())])
+        layouts = [other[0] for other in found]
+        if len(set(layouts)) > 1:
+            raise ClusterError(
+                f"The workers disagree on the next batch: {self._by_worker(layouts)}. {advice}"
+            )
+        return all(other == found[0] for other in found)
+
+    def _warn_of_data(self, message: str) -> None:
         if not self._warned_of_data:
             self._warned_of_data = True
-            warnings.warn(
-                "The workers read different batches, so all now train on the chief's, which is "
-                "sent to them at each step. Give every worker the same whole data set, not a "
-                "shard of it, and call keras.utils.set_random_seed before shuffling.",
-                DifferentDataWarning,
-                stacklevel=3,
-            )
+            warnings.warn(message, DifferentDataWarning, stacklevel=3)
 
     def _tensor_from_chief(self, tensor: tf.Tensor) -> tf.Tensor:
         if tensor.dtype == tf.string:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from multi_gpu.compat import calls, functions, graphs, keras, models, tapes
 from multi_gpu.compat.types import Nest
+from multi_gpu.model import own_rows
 from multi_gpu.model.call_gradient import CallGradient, can_carry_gradient
 from multi_gpu.model.call_trace import CallTrace, UndividableError, data_of, is_data, tensors_in
 from multi_gpu.model.divided_call import DividedCall
@@ -59,6 +60,7 @@ class Forward:
         model = self._model
         if _plain.get() or calls.is_managed_call() or calls.is_exporting():
             return model(*args, **kwargs)
+        own_rows.refuse(self._sharding, "a direct call of the model")
         earlier = calls.take_added_losses(model)
         try:
             outputs, losses = self._call_divided(as_tensors((args, kwargs)))

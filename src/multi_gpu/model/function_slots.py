@@ -10,6 +10,7 @@ from typing import Any
 
 from multi_gpu.compat import keras, step_functions
 from multi_gpu.compat.types import Nest
+from multi_gpu.model import own_rows
 from multi_gpu.model.steps import StepFunction, share_chief_state
 from multi_gpu.model.tracing import batch_rows, warn_unsplit
 from multi_gpu.model.variables import place_variables
@@ -73,7 +74,8 @@ class FunctionSlots:
 
     def _note_batch(self, batch: Nest) -> None:
         self.uses += 1
-        self.last_batch_rows = batch_rows(batch)
+        rows, parts = batch_rows(batch), self.sharding.workers if self.sharding.own_rows else 1
+        self.last_batch_rows = rows and rows * parts
 
 
 class _OwnFunction:
@@ -92,6 +94,7 @@ class _OwnFunction:
         self._slots = None
         if slots.uses == before:
             name = f"{self._kind}_function"
+            own_rows.refuse(slots.sharding, f"the model's own {name}")
             warn_unsplit(
                 slots.sharding,
                 f"The model's own {name} runs the plain model, so one device does the work. Build "

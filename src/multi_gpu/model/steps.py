@@ -16,6 +16,7 @@ from multi_gpu.compat.types import (
     Nest,
     NestSpec,
 )
+from multi_gpu.model import own_rows
 from multi_gpu.model.forward import plain_calls
 from multi_gpu.model.tracing import Tracer, as_tensors, batch_rows, warn_unsplit
 from multi_gpu.model.variables import trace_and_spread
@@ -44,13 +45,14 @@ class Step:
         self._mirrors = mirrors or Mirrors()
         self._model = model
         self._kind = kind
-        self._spec = spec
+        self._spec = own_rows.whole_spec(spec, sharding.workers) if sharding.own_rows else spec
         self._tracer = Tracer(f"{kind}_step", sharding, xla, all_reduce=True, shapes=shapes)
         self._whole = tf.function(self._plain_step, autograph=calls.STEPS_USE_AUTOGRAPH)
         self.function = tf.function(self._sharded_step, autograph=False)
 
     def __call__(self, batch: Nest) -> Nest:
         if self._model.run_eagerly:
+            own_rows.refuse(self._tracer.sharding, "a step under run_eagerly")
             warn_unsplit(
                 self._tracer.sharding,
                 "With run_eagerly=True there is no graph to divide, so one device does the work.",
@@ -79,8 +81,11 @@ class Step:
         return outputs
 
     def _sharded_step(self, batch: Nest) -> Nest:
+        sharding, parts = self._tracer.sharding, None
+        if sharding.own_rows:
+            parts = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+            batch = own_rows.stand_in(batch, sharding.workers)
         spec = batch if self._spec is None else self._spec
-        sharding = self._tracer.sharding
         trace = functools.partial(self._whole.get_concrete_function, spec)
         with plain_calls():
             source = self._tracer.trace(lambda: trace_and_spread(self._model, sharding, trace))
@@ -94,7 +99,8 @@ class Step:
         mirrors = (
             self._mirrors if self._kind == "train" and not sharding.variables_on_host else None
         )
-        emitter = self._tracer.start(source, program, arguments, batch_rows(batch) or 1, mirrors)
+        rows = batch_rows(batch) or 1
+        emitter = self._tracer.start(source, program, parts or arguments, rows, mirrors)
         emitter.run(program.nodes)
         outputs = [emitter.whole(value) for value in program.outputs]
         self._tracer.finish(emitter)
@@ -146,6 +152,7 @@ class StepFunction:
 
     def __call__(self, source: Batches) -> Any:
         if not tf.executing_eagerly():
+            own_rows.refuse(self._sharding, f"{self._kind}_function inside a tf.function")
             warn_unsplit(
                 self._sharding,
                 f"Inside a tf.function, {self._kind}_function cannot see each batch's shape, so "
@@ -155,7 +162,10 @@ class StepFunction:
         results = []
         for batch, signature in self._signed_batches(source):
             with self._cluster.guard() if self._cluster else contextlib.nullcontext():
-                if self._cluster:
+                if self._cluster and self._sharding.own_rows:
+                    own_rows.require_rows(batch)
+                    self._cluster.check_parts(batch)
+                elif self._cluster:
                     batch = self._cluster.same_batch(batch)
                 if batch is not None:
                     self._on_batch(batch)

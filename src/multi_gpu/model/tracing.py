@@ -117,7 +117,11 @@ class Tracer:
             frozen=frozen,
             mirrors=mirrors or Mirrors(),
         )
-        self.feed(emitter, zip(program.inputs, arguments, strict=False))
+        if self.sharding.own_rows:
+            for value, part in zip(program.inputs, arguments, strict=False):
+                emitter.feed_own_rows(value, part)
+        else:
+            self.feed(emitter, zip(program.inputs, arguments, strict=False))
         self.feed(emitter, zip(program.inputs[given:], captured, strict=True))
         return emitter
 

@@ -18,6 +18,7 @@ def to_multi_gpu(
     n_gpus: int = 2,
     shards: int | None = None,
     variables_on: str | None = None,
+    own_rows: bool = False,
 ) -> keras.Model:
     """A handle on `model` that trains it on `n_gpus` devices as it would train on one.
 
@@ -29,6 +30,8 @@ def to_multi_gpu(
             weights are then bit-identical on 1 to `shards` devices.
         variables_on: "cpu" keeps the variables in host memory. With "all", each device keeps and
             updates a part of them.
+        own_rows: on several workers, each gives `fit`, `evaluate` and `predict` only its part of
+            every batch. The batch is these equal parts, in the order of the workers.
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"to_multi_gpu takes a {keras.__name__}.Model, not {type(model)}.")
@@ -45,6 +48,7 @@ def to_multi_gpu(
         variables_on_host=place == "cpu",
         cluster=cluster,
         owners={} if place == "all" else None,
+        own_rows=own_rows and cluster is not None and cluster.size > 1,
     )
     devices = len(sharding.devices) * sharding.workers
     if sharding.count < devices:

@@ -18,6 +18,10 @@ def outcomes(tmp_path_factory):
         ("many", sum(2 * i + 1 for i in range(200))),
         ("batch", ["ab", 0, None]),
         ("backup", [[0, 1, 1], False]),
+        ("own rows", {"same": True, "gathered": 0}),
+        ("own rows across shards", {"same": True, "gathered": 2}),
+        ("own rows needed whole", {"same": True, "gathered": 0}),
+        ("own rows twice", 8),
     ],
 )
 def test_every_worker_gets_the_right_value(outcomes, action, expected):
@@ -33,6 +37,9 @@ def test_workers_end_up_equal(outcomes, action):
 def test_warnings(outcomes):
     for worker in outcomes:
         assert worker["batch"]["warnings"].count("DifferentDataWarning") == 1
+        assert "DifferentDataWarning" in worker["own rows twice"]["warnings"]
+        assert "DifferentDataWarning" not in worker["own rows"]["warnings"]
+        assert "would see only one worker's rows" in worker["own rows called"]["value"]
         assert "DriftWarning" in worker["drift"]["warnings"]
         assert "DriftWarning" not in worker["unseeded"]["warnings"]
 
@@ -43,6 +50,7 @@ def test_warnings(outcomes):
         ("batch shape", r"next batch: worker 0 .* float32\[4\]; worker 1 .* float32\[5\]"),
         ("batch end", r"worker 1 \S+ has the end of its data"),
         ("settings", r"the settings:\n  rate: worker 0 \S+ has 0; worker 1 \S+ has 1$"),
+        ("own rows unequal", r"next batch: .*parts of the same shape"),
         ("order", "out of step"),
         ("model shape", r"disagree on the model:\n  variables"),
         ("model ops", r"disagree on train_step:\n  computation"),

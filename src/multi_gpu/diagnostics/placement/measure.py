@@ -1,5 +1,7 @@
 """Runs one step of a wrapped model, watches it, and undoes it."""
 
+import dataclasses
+
 import numpy as np
 import tensorflow as tf
 
@@ -31,7 +33,7 @@ def placement(
     """
     if not isinstance(parallel, ParallelModel):
         raise TypeError("placement takes the model that to_multi_gpu returned, not a plain one.")
-    model, sharding = unwrap(parallel), parallel.sharding
+    model, sharding = unwrap(parallel), dataclasses.replace(parallel.sharding, own_rows=False)
     if model.run_eagerly:
         raise ValueError("With run_eagerly=True, one device does all the work; there is no graph.")
     batch = _as_fit_gives(model, Batch(x, y, sample_weight))

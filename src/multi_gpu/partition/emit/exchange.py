@@ -99,6 +99,12 @@ class Exchange:
                 return [copies[shard.device] for shard in self.local]
             case Held.WHOLE, Rows(axis):
                 return [there._rows(value, tensors[0], axis, shard) for shard in self.local]
+            case Held.OWN_ROWS, Rows(0):
+                with tf.device(home):
+                    pieces = tf.split(tensors[0], [shard.rows for shard in self.local])
+                return [_on(s.device, piece) for s, piece in zip(self.local, pieces, strict=True)]
+            case Held.OWN_ROWS, Held.WHOLE if self.sharding.cluster:
+                return [self.sharding.cluster.join_rows(tensors[0])]
             case Rows(axis), Held.WHOLE:
                 return [there.join(value, axis, tensors)]
             case Partial() as partial, Held.WHOLE:
@@ -143,8 +149,7 @@ class Exchange:
     def _rows(self, value: Value, tensor: tf.Tensor, axis: int, shard: Shard) -> tf.Tensor:
         with tf.device(self.home):
             piece = rows_of(value, tensor, axis, shard)
-        with tf.device(shard.device):
-            return barrier(piece)
+        return _on(shard.device, piece)
 
     def join(self, value: Value, axis: int, pieces: list[tf.Tensor]) -> tf.Tensor:
         shapes = [Sizes(value.dims, axis).of(shard) for shard in self.shards]
@@ -234,6 +239,11 @@ class Exchange:
                 tf.reshape(parts[shard.index + shard.worker], shape)
                 for shard, shape in zip(self.shards, shapes, strict=True)
             ]
+
+
+def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
+    with tf.device(device):
+        return barrier(tensor)
 
 
 def rows_of(value: Value, tensor: tf.Tensor, axis: int, shard: Shard) -> tf.Tensor:

@@ -13,7 +13,7 @@ from multi_gpu.partition.emit.exchange import Exchange, barrier, finished, packe
 from multi_gpu.partition.emit.mirrors import Mirrors
 from multi_gpu.partition.emit.rebuilding import rebuild_near_variables
 from multi_gpu.partition.emit.streams import Streams, has_stream
-from multi_gpu.partition.ir.layout import COPIES, SUM, WHOLE, Layout, Partial, Plan
+from multi_gpu.partition.ir.layout import COPIES, SUM, WHOLE, Held, Layout, Partial, Plan, Rows
 from multi_gpu.partition.ir.values import BRANCHES, CALLS, Node, Value
 from multi_gpu.partition.plan.homes import homes_near
 from multi_gpu.partition.plan.routes import plan_routes, with_updates_last
@@ -45,6 +45,20 @@ class StepEmitter(Emitter):
             devices = {local_name(device): device for device in self._sharding.devices}
             owners = {value: devices.get(local_name(h.device)) for value, h in handles.items()}
             self._homes = homes_near(plan, {v: owner for v, owner in owners.items() if owner})
+
+    def feed_own_rows(self, value: Value, part: tf.Tensor) -> None:
+        """Bind an input to this worker's part of it. The other parts come only if needed."""
+        host, rows = self._sharding.host, Rows(0)
+        stays = self.plan.layout(value) == rows and self._sharding.divides_workers_evenly(
+            value.dims[0]
+        )
+        with scope(EXCHANGE_SCOPE, host):
+            target = rows if stays else WHOLE
+            tensors = self._exchange.redistribute(value, [part], Held.OWN_ROWS, target, host)
+        if stays:
+            self._hand_out(value, rows, tensors)
+        else:
+            self.feed(value, tensors[0], host)
 
     def run(self, nodes: Sequence[Node]) -> None:
         early = [value.node for value in self._routes.early if value.node]

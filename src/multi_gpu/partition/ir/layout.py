@@ -16,6 +16,7 @@ LARGE_BYTES = 16 * 1024
 class Held(Enum):
     WHOLE = "in one piece"
     COPIES = "every shard has computed all of it"
+    OWN_ROWS = "every worker's host has an equal part of the rows"
     PRIVATE = "every shard has scratch data that means nothing to the others"
 
 

@@ -3,6 +3,7 @@
 import json
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -92,7 +93,51 @@ def differing_model(units, activation):
     return keras.Sequential([keras.Input((2,)), *layers])
 
 
+class Centred(keras.layers.Layer):
+    """Needs the rows of all workers."""
+
+    def call(self, x):
+        return x - tf.sort(x, axis=0)[1]
+
+
+def own_rows(rows, shards, first=keras.layers.Identity):
+    """Whether training on own rows ends as training on whole batches does, and what is gathered."""
+    x = np.random.default_rng(0).normal(size=(3 * rows, 7)).astype("float32")
+    whole = tf.data.Dataset.from_tensor_slices((x, x[:, :1])).batch(rows, drop_remainder=True)
+    own = whole.rebatch(rows // cluster.size, drop_remainder=True).shard(cluster.size, rank)
+    ends = []
+    for data in (whole, own):
+        keras.utils.set_random_seed(1)
+        layers = [keras.layers.Dense(3), keras.layers.Dropout(0.5), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((7,)), first(), *layers])
+        model.compile("sgd", "mse")
+        parallel = multi_gpu.to_multi_gpu(model, 2, shards=shards, own_rows=data is own)
+        with mock.patch.object(cluster, "join_rows", wraps=cluster.join_rows) as join_rows:
+            losses = parallel.fit(data, epochs=2, verbose=0).history["loss"]
+        predictions = parallel.predict(data, verbose=0).tolist()
+        ends.append((multi_gpu.weights_sha256(model), losses, predictions))
+    return {"same": ends[0] == ends[1], "gathered": join_rows.call_count}
+
+
+def with_own_rows(use):
+    unseeded.compile("sgd", "mse")
+    try:
+        return use(multi_gpu.to_multi_gpu(unseeded, 2, own_rows=True))
+    except ValueError as error:
+        return str(error)
+
+
+def same_rows_twice():
+    cluster._warned_of_data = False
+    return with_own_rows(lambda model: len(model.predict_on_batch(np.ones((4, 2)))))
+
+
 actions = {
+    "own rows": lambda: own_rows(8, 4),
+    "own rows across shards": lambda: own_rows(6, 4),
+    "own rows needed whole": lambda: own_rows(8, None, Centred),
+    "own rows unequal": lambda: with_own_rows(lambda m: m.predict_on_batch(np.ones((4 + rank, 2)))),
+    "own rows called": lambda: with_own_rows(lambda m: m(np.ones((4, 2)))),
     "dtypes": dtypes_that_change_on_the_way,
     "many": many_collectives_in_one_graph,
     "random": lambda: [np.random.rand(), float(tf.random.uniform([]))],
@@ -104,6 +149,7 @@ actions = {
     "unseeded": lambda: train([]),
     "drift": lambda: train([keras.callbacks.LambdaCallback(on_batch_end=nudge)]),
     "backup": backup_and_restore,
+    "own rows twice": same_rows_twice,
     "model shape": lambda: train([], differing_model(2 + rank, "relu")),
     "model ops": lambda: train([], differing_model(2, ["relu", "tanh"][rank])),
 }

@@ -1,0 +1,40 @@
+"""With `own_rows=True`, a batch is the workers' equal parts, one after another by rank."""
+
+import tensorflow as tf
+
+from multi_gpu.compat.types import Nest, NestSpec
+from multi_gpu.sharding import Sharding
+
+_WAY_OUT = "Wrap the model without own_rows for this, and give every worker the whole batch."
+
+
+def refuse(sharding: Sharding, what: str) -> None:
+    """For work that would take this worker's rows for the whole batch."""
+    if sharding.own_rows:
+        raise ValueError(f"With own_rows=True, {what} would see only one worker's rows. {_WAY_OUT}")
+
+
+def require_rows(part: Nest) -> None:
+    leaves = [leaf for leaf in tf.nest.flatten(part) if leaf is not None]
+    if not all(isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string for leaf in leaves):
+        raise ValueError(f"own_rows=True takes only dense tensors of numbers. {_WAY_OUT}")
+    shapes = [leaf.shape.as_list() for leaf in leaves]
+    if not all(shape and shape[0] == shapes[0][0] for shape in shapes):
+        raise ValueError(
+            f"With own_rows=True, all tensors of a batch must have the same number of rows, but "
+            f"their shapes are {shapes}. {_WAY_OUT}"
+        )
+
+
+def whole_spec(spec: NestSpec, workers: int) -> NestSpec:
+    def widen(leaf: tf.TensorSpec | None) -> tf.TensorSpec | None:
+        if leaf is None or not leaf.shape.rank or leaf.shape[0] is None:
+            return leaf
+        return tf.TensorSpec([leaf.shape[0] * workers, *leaf.shape[1:]], leaf.dtype)
+
+    return tf.nest.map_structure(widen, spec)
+
+
+def stand_in(part: Nest, workers: int) -> Nest:
+    """Tensors with the whole batch's shapes, to trace with. Nothing may compute with them."""
+    return tf.nest.map_structure(lambda t: None if t is None else tf.concat([t] * workers, 0), part)
