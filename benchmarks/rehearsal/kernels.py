@@ -59,6 +59,12 @@ def _in_host_memory(op, arguments, index):
     return kernel is None or names[index] in kernel.host_memory_arg
 
 
+def _are_fused(*ops):
+    """XLA compiles the ops of one scope together, and then needs none of their kernels."""
+    scopes = {op.node_def.attr["_XlaScope"].s for op in ops}
+    return len(scopes) == 1 and all(scopes)
+
+
 def copies_to_host(graph):
     """Bytes that a GPU makes and the host needs, by the two kinds of op. Each stalls the GPU."""
     copies = Counter()
@@ -68,9 +74,8 @@ def copies_to_host(graph):
             if gpu_of(maker) is None or maker.type == "Const" or "Call" in maker.type + op.type:
                 continue
             wanted_there = gpu_of(op) is None or _in_host_memory(op, op.op_def.input_arg, index)
-            if wanted_there and not _in_host_memory(
-                maker, maker.op_def.output_arg, tensor.value_index
-            ):
+            is_there = _in_host_memory(maker, maker.op_def.output_arg, tensor.value_index)
+            if wanted_there and not is_there and not _are_fused(maker, op):
                 copies[maker.type, op.type] += size_of(tensor)
     return +copies
 

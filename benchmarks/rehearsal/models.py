@@ -75,8 +75,9 @@ def decoder(blocks, width, tokens, rows, words=WORDS, low_rank=False):
     for _ in range(blocks):
         key = layers.LayerNormalization(**fixed)(x)
         query, value = (LowRankDense(width)(key) if low_rank else key for _ in range(2))
-        attention = layers.MultiHeadAttention(width // 64, 64, dropout=0.1, **fixed)
+        attention = layers.MultiHeadAttention(width // 64, 64, dropout=0.1)
         x += layers.Dropout(0.1)(attention(query, value, key, use_causal_mask=True))
+        attention.trainable = not low_rank  # only now are its inner layers there to be frozen
         wide = layers.Dense(4 * width, "gelu", **fixed)(layers.LayerNormalization(**fixed)(x))
         x += layers.Dropout(0.1)(layers.Dense(width, **fixed)(wide))
     chances = layers.Activation("softmax", dtype="float32")(layers.Dense(words, **fixed)(x))

@@ -61,6 +61,10 @@ def test_a_step_stays_on_the_gpus_and_sends_at_most_two_rings(make, policy, devi
     assert figures.missing_kernels == figures.added_nondeterministic_ops == []
 
 
+def test_the_low_rank_model_trains_only_its_factors():
+    assert {4} == {min(weight.shape) for weight in lora().model.trainable_weights}
+
+
 def test_batch_norm_takes_three_hops_and_keeps_plain_keras_layouts():
     figures = rehearse(resnet, "float32", 4, layouts=True, jit_compile=False)
     assert figures.longest_chain <= 2 * 3 + 4
