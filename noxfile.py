@@ -67,6 +67,17 @@ def oldest(session: nox.Session) -> None:
 
 
 @nox.session
+def keras_hub(session: nox.Session) -> None:
+    """Test keras-hub's models, and the example that downloads and fine-tunes distilgpt2."""
+    # keras-hub 0.32 fails with later releases of Keras and of tokenizers.
+    hub = ["keras-hub==0.32.0", "keras<3.16", "tokenizers<1", "huggingface_hub", "safetensors"]
+    install(session, *hub, "-e", ".[test]")
+    example = "tests/test_examples.py::test_distilgpt2_lora"
+    tiny_models = "tests/multi_gpu/conformance/test_keras_hub.py"
+    session.run("pytest", *(session.posargs or [tiny_models, example]))
+
+
+@nox.session
 def rehearse(session: nox.Session) -> None:
     """Trace steps for GPUs that are not there. With arguments, print figures for whole models."""
     lock = max(ROOT.glob("ci/locks/tf*-tfkeras-cuda.txt")).read_text()

@@ -48,3 +48,12 @@ def test_custom_loop():
     assert figures["last loss on two devices"] == pytest.approx(
         figures["last loss on one device"], abs=1e-4
     )
+
+
+@pytest.mark.slow
+def test_distilgpt2_lora():
+    pytest.importorskip("keras_hub")
+    output, figures = run("distilgpt2_lora")
+    assert figures["last loss"] < figures["first loss"] / 3
+    assert "same as one device" in output
+    assert "sheep: all is well" in output

@@ -26,6 +26,7 @@ WITHOUT_ACCURACY = {"regression", "two_heads", "variational", "own_step", "binar
 # By workload and seed, where Keras really computes something else, so that the run must fail.
 REAL_CHANGES = {
     ("attention", 0): "initializer GlorotUniform",  # EinsumDense now tells it the input axes
+    ("flips", 1): "RandomFlip",  # Keras 3 flips an image both ways or not at all
 }
 
 

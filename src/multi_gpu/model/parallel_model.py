@@ -13,6 +13,7 @@ from multi_gpu.compat import keras, models, step_functions
 from multi_gpu.handles import Handle, unwrap
 from multi_gpu.model.forward import Forward
 from multi_gpu.model.function_slots import Function, FunctionSlots
+from multi_gpu.model.tracing import warn_unsplit
 from multi_gpu.sharding import Sharding
 
 
@@ -125,9 +126,23 @@ class ParallelModel(Handle):
         return hash(self._wrapping.model)
 
 
+def _generator(generate: Any) -> Any:
+    @functools.wraps(generate)
+    def run(self: ParallelModel, *args: Any, **kwargs: Any) -> Any:
+        functions = self._wrapping.functions
+        before, results = functions.uses, generate(self, *args, **kwargs)
+        if functions.uses == before:
+            warn_unsplit(self.sharding, "generate is not divided, so one device does the work.")
+        return results
+
+    return run
+
+
 @functools.cache
 def _parallel_class(model_class: type) -> type:
-    return type(model_class)(model_class.__name__, (ParallelModel, model_class), {})
+    generate = inspect.getattr_static(model_class, "generate", None)
+    own = {"generate": _generator(generate)} if inspect.isfunction(generate) else {}
+    return type(model_class)(model_class.__name__, (ParallelModel, model_class), own)
 
 
 def wrap(model: keras.Model, sharding: Sharding) -> keras.Model:
