@@ -26,6 +26,8 @@ WITHOUT_ACCURACY = {"regression", "two_heads", "variational", "own_step", "binar
 # By workload and seed, where Keras really computes something else, so that the run must fail.
 REAL_CHANGES = {
     ("attention", 0): "initializer GlorotUniform",  # EinsumDense now tells it the input axes
+    ("attention", 1): "initializer GlorotUniform",
+    ("two_heads", 1): "evaluate",  # Keras 3 gives a short batch the wrong share of an output's loss
     ("flips", 1): "RandomFlip",  # Keras 3 flips an image both ways or not at all
 }
 

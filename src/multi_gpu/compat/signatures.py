@@ -21,8 +21,8 @@ _MOST_SHAPES = 8  # by then Keras has opened every size that varies
 
 
 def _hands_over_batches(model: keras.Model) -> bool:
-    """From 3.12, a step's graph is given each batch. Otherwise it reads the iterator itself."""
-    is_recent = KERAS_3 and tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 12)
+    """From 3.16, a step's graph is given each batch. Otherwise it reads the iterator itself."""
+    is_recent = KERAS_3 and tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
     return is_recent and steps_per_execution(model) == 1
 
 
