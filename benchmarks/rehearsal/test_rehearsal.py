@@ -38,7 +38,7 @@ def grouped(x):
 
 resnet, convnext = (functools.partial(image_classifier, block) for block in (residual, grouped))
 transformer = functools.partial(models.decoder, 1, 256, 64, 8, words=100)
-lora = functools.partial(models.decoder, 1, 768, 64, 8, words=100, low_rank=True)
+lora = functools.partial(models.decoder, 1, 768, 64, 8, words=4000, low_rank=True)
 SENDS_LOOKUPS = pytest.mark.xfail(
     not KERAS_3, strict=True, reason="2.07 rings: Keras 2 updates an embedding from every lookup"
 )

@@ -11,6 +11,10 @@ from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.values import Node, Program, Value
 from multi_gpu.partition.read.folding import folded
 
+# A copy is checked at each step, and memory is about this much faster to read twice than a link.
+_MOST_TABLE_BYTES_FOR_EACH_LOOKED_UP = 64
+_PASS_A_TABLE_ON = ("ReadVariableOp", "Identity", "Cast", "Transpose")
+
 
 def open_lookups(program: Program, frozen: Collection[Value]) -> None:
     """Read the table and gather from that, if it is frozen or smaller than what is looked up."""
@@ -24,6 +28,24 @@ def open_lookups(program: Program, frozen: Collection[Value]) -> None:
                 continue
         nodes.append(node)
     program.nodes = nodes
+    _choose_kept_tables(program, frozen)
+
+
+def _choose_kept_tables(program: Program, frozen: Collection[Value]) -> None:
+    """The frozen ones whose copies cost less than their rows would, or that a product needs too."""
+    handles = {handle: handle for handle in frozen}
+    lookups, in_products = [], set()
+    for node in program.nodes:
+        if node.type == "GatherV2":
+            lookups.append(node)
+        elif node.type in _PASS_A_TABLE_ON and node.inputs[0] in handles:
+            handles[node.outputs[0]] = handles[node.inputs[0]]
+        elif "MatMul" in node.type or node.type == "Einsum":
+            in_products.update(handles[value] for value in node.inputs if value in handles)
+    for node in lookups:
+        if (table := node.inputs[0]) in handles:
+            most = _MOST_TABLE_BYTES_FOR_EACH_LOOKED_UP * node.outputs[0].nbytes
+            table.is_kept_everywhere |= handles[table] in in_products or table.nbytes <= most
 
 
 def _written_out(node: Node, scratch: tf.Graph) -> list[Node]:

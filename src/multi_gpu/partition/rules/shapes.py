@@ -134,6 +134,6 @@ def _gather(node: Node) -> Iterator[Split]:
             shift = indices.rank - shared - 1 if axis > looked_up else 0
             yield Split([Rows(axis), WHOLE, WHOLE], [Rows(axis + shift)])
     # It is cheaper to look a few rows up where a large table lives than to copy it round.
-    if table.nbytes <= node.outputs[0].nbytes:
+    if table.is_kept_everywhere or table.nbytes <= node.outputs[0].nbytes:
         for axis in range(shared, indices.rank):
             yield Split([WHOLE, Rows(axis), WHOLE], [Rows(looked_up + axis - shared)])

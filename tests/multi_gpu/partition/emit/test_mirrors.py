@@ -85,3 +85,43 @@ def test_a_large_variable_that_the_step_writes_is_read_afresh(all_devices):
 
     expected = build().train_on_batch(X, Y)
     assert to_multi_gpu(build(), all_devices).train_on_batch(X, Y) == pytest.approx(expected, 1e-5)
+
+
+class Lookup(keras.layers.Layer):
+    def __init__(self, words, is_tied):
+        super().__init__()
+        self.table = self.add_weight(shape=(words, WIDTH), trainable=False, name="table")
+        self.scale = self.add_weight(shape=(), initializer="ones", name="scale")
+        self.is_tied = is_tied
+
+    def call(self, ids):
+        rows = tf.gather(self.table, ids) * self.scale
+        return tf.matmul(rows, self.table, transpose_b=True) if self.is_tied else rows
+
+
+@pytest.mark.parametrize(
+    ("words", "is_tied", "rows_travel"),
+    [(1000, False, False), (9000, True, False), (9000, False, True)],
+)
+def test_a_frozen_table_is_kept_everywhere_unless_that_costs_more(
+    all_devices, words, is_tied, rows_travel
+):
+    def build():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((8,), dtype="int32"), Lookup(words, is_tied)])
+        model.compile("sgd", "mse", jit_compile=False)
+        return model
+
+    ids, y = np.arange(64, dtype="int32").reshape(8, 8), np.ones((8, 8, 1), "float32")
+    report = placement(to_multi_gpu(build(), all_devices), ids, y)
+    sent = sum(work.bytes_out for work in report.devices.values())
+    assert (sent > ids.size * WIDTH) == rows_travel
+
+    ways = [(1, None), (all_devices, None), (all_devices, "cpu")]
+    plain, *wrapped = (
+        build(),
+        *(to_multi_gpu(build(), n, shards=4, variables_on=on) for n, on in ways),
+    )
+    losses = [[model.train_on_batch(ids, y) for _ in range(2)] for model in (plain, *wrapped)]
+    np.testing.assert_allclose(losses[1], losses[0], rtol=1e-5)
+    assert len({weights_sha256(model) for model in wrapped}) == 1
