@@ -102,12 +102,13 @@ def transposed_bytes(graph, devices):
         config, meta_graph, cluster=cluster.Cluster(devices=machine)
     )
     tensors = graphs.inferred_tensors(result)
-    transposed = (
-        tensors[node.name][0]
-        for node in result.node
-        if node.op == "Transpose" and node.device == names[0]
-    )
-    return sum(
-        math.prod(max(dim.size, 0) for dim in each.shape.dim) * tf.as_dtype(each.dtype).size
-        for each in transposed
-    )
+
+    def size(node):
+        found = tensors[node.name][0]
+        dims = [dim.size for dim in found.shape.dim]
+        if found.shape.unknown_rank or min(dims, default=0) < 0:
+            # Grappler loses some shapes that the traced graph knows, such as a padded image's.
+            return size_of(graph.get_tensor_by_name(":".join([*node.input[0].split(":"), "0"][:2])))
+        return math.prod(dims) * tf.as_dtype(found.dtype).size
+
+    return sum(size(n) for n in result.node if n.op == "Transpose" and n.device == names[0])

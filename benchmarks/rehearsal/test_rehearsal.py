@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error::multi_gpu.UnsplitWarning")
 
 def image_classifier(block):
     images = keras.Input((32, 32, 3))
-    x = layers.Conv2D(64, 3, padding="same")(images)
+    x = layers.Conv2D(64, 3)(layers.ZeroPadding2D()(images))
     for _ in range(2):
         x = block(x)
     pooled = layers.GlobalAveragePooling2D()(x)
