@@ -52,6 +52,7 @@ SENDS_LOOKUPS = pytest.mark.xfail(
         pytest.param(transformer, "mixed_float16", 4, id="transformer"),
         pytest.param(models.lstm, "float32", 4, id="lstm", marks=SENDS_LOOKUPS),
         pytest.param(lora, "float32", 4, id="lora"),
+        pytest.param(lora, "mixed_float16", 8, id="lora on 8"),
     ],
 )
 def test_a_step_stays_on_the_gpus_and_sends_at_most_two_rings(make, policy, devices):

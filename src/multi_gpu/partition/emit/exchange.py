@@ -78,6 +78,12 @@ class Exchange:
         is_one_each = 1 < len(self.shards) == len(self._devices)
         return self._any_order and is_one_each and not gpus_share_a_card()
 
+    def is_large_sum(self, nbytes: int) -> bool:
+        """Whether it is too much for every shard to send its term straight to one device."""
+        if self._any_order:
+            return (len(self.shards) - 1) * nbytes >= _DIRECT_SUM_BYTES
+        return nbytes >= LARGE_BYTES
+
     def redistribute(
         self,
         value: Value,
@@ -167,11 +173,7 @@ class Exchange:
     def _total(
         self, value: Value, layout: Partial, pieces: list[tf.Tensor], checks: Sequence[tf.Operation]
     ) -> tf.Tensor:
-        if self._any_order:
-            is_large = (len(self.shards) - 1) * value.nbytes >= _DIRECT_SUM_BYTES
-        else:
-            is_large = value.nbytes >= LARGE_BYTES
-        large_sum = layout.reduction == "Sum" and is_large
+        large_sum = layout.reduction == "Sum" and self.is_large_sum(value.nbytes)
         if large_sum and self._any_order and value.dtype in (tf.float32, tf.float64):
             if self._cluster is not None:
                 total = self._sum_in_order(pieces, self._devices[0])

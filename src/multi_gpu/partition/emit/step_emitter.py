@@ -38,7 +38,8 @@ class StepEmitter(Emitter):
         self._mirrors = mirrors
         self._routes = plan_routes(plan, frozen, exchange.shares_statistics)
         self._statistics = dict.fromkeys(self._routes.statistics)
-        self._late = dict.fromkeys(self._routes.late if self._sharding.cluster is None else ())
+        self._late = dict.fromkeys(filter(self._joins_a_bucket, self._routes.late))
+        self._all_reduced: set[Value] = set()
         self._fetched: dict[tuple[Value, Layout, int], tf.Tensor] = {}
         self._homes: dict[Value, str] = {}
         if self._sharding.owners is not None:
@@ -80,20 +81,34 @@ class StepEmitter(Emitter):
             for index, value in enumerate(values):
                 self._hand_out(value, WHOLE, [carried[s.device][index] for s in self.shards])
 
-    def _take_ready(self, pending: dict[Value, None], like: Value) -> list[Value]:
+    def _can_be_all_reduced(self, value: Value) -> bool:
+        has_one_home = self._sharding.owners is None
+        is_wide = value.dtype in (tf.float32, tf.float64)
+        return self._exchange.shares_statistics and has_one_home and is_wide
+
+    def _joins_a_bucket(self, late_sum: Value) -> bool:
+        """Not if it is too large to be fetched, and its bucket would be."""
+        can_be_fetched = not self._exchange.is_large_sum(late_sum.nbytes)
+        is_local = self._sharding.cluster is None
+        return is_local and (can_be_fetched or self._can_be_all_reduced(late_sum))
+
+    def _ready(self, pending: dict[Value, None], like: Value) -> list[Value]:
         """Those of the pending sums that the shards have made, and that can share a bucket."""
-        ready = [
+        return [
             value
             for value in pending
             if (value, self.plan.layout(value), self.shards[0].index) in self._pieces
             and (self._home_of(value), value.dtype) == (self._home_of(like), like.dtype)
         ]
+
+    def _take_ready(self, pending: dict[Value, None], like: Value) -> list[Value]:
+        ready = self._ready(pending, like)
         for value in ready:
             del pending[value]
         return ready
 
-    def _share_statistics(self, wanted: Value) -> None:
-        values = self._take_ready(self._statistics, wanted)
+    def _all_reduce(self, values: list[Value]) -> None:
+        self._all_reduced.update(values)
         layouts = [cast(Partial, self.plan.layout(value)) for value in values]
         by_shard = zip(*map(self._held, values, layouts), strict=True)
         buckets, home = [], self._exchange.home
@@ -127,7 +142,11 @@ class StepEmitter(Emitter):
         return super()._held(value, layout)
 
     def _make_whole(self, value: Value) -> tf.Tensor:
-        if value in self._routes.statistics:
+        if value in self._late and self._can_be_all_reduced(value):
+            nbytes = sum(each.nbytes for each in self._ready(self._late, value))
+            if self._exchange.is_large_sum(nbytes):
+                self._all_reduce(self._take_ready(self._late, value))
+        if value in self._all_reduced or value in self._statistics:
             home = self._home_of(value)
             near = next((shard for shard in self.shards if shard.device == home), self.shards[0])
             return self.piece(value, WHOLE, near)
@@ -136,7 +155,7 @@ class StepEmitter(Emitter):
     def _copy(self, value: Value, shard: Shard) -> tf.Tensor:
         node, routes = value.node, self._routes
         if value in self._statistics:
-            self._share_statistics(value)
+            self._all_reduce(self._take_ready(self._statistics, value))
             return self._pieces[value, WHOLE, shard.index]
         if node and value in routes.mirrored:
             with scope(EXCHANGE_SCOPE, shard.device):

@@ -16,7 +16,7 @@ from multi_gpu.partition.rules import RULES
 @dataclass
 class Routes:
     mirrored: set[Value]
-    """Reads of large frozen variables, of which each device keeps a copy."""
+    """Reads of frozen variables, of which each device keeps a copy."""
     early: list[Value]
     """Reads of small variables, which go out together as the step begins."""
     statistics: list[Value]
@@ -37,9 +37,12 @@ def plan_routes(plan: Plan, frozen: Collection[Value], shares_statistics: bool) 
     mirrored = {v for v in reads if v.nbytes >= LARGE_BYTES and _handle(v) in frozen}
     in_place = _made_in_place(plan, mirrored, early, statistics)
     sent = _needed_by_shards(plan, in_place.__contains__)
+    if mirrored := mirrored & sent:
+        # Each step waits for a comparison in any case, which may as well cover the small ones.
+        mirrored |= {value for value in early if value in sent and _handle(value) in frozen}
     return Routes(
-        mirrored=mirrored & sent,
-        early=[value for value in early if value in sent],
+        mirrored=mirrored,
+        early=[value for value in early if value in sent and value not in mirrored],
         statistics=[
             v for node in plan.program.nodes for v in node.outputs if v in statistics and v in sent
         ],
@@ -149,7 +152,9 @@ def _made_in_place(
             continue
         elif not after_statistics.isdisjoint(node.inputs):
             after_statistics.add(value)
-        elif value.is_known or not all(v in at_hand or v.is_known for v in node.inputs):
+        elif value.is_known and value.is_small:  # each device gets it as a constant
+            continue
+        elif not all(v in at_hand or v.is_known for v in node.inputs):
             continue
         made.add(value)
         at_hand.add(value)

@@ -41,6 +41,8 @@ def test_only_the_trainable_weights_and_their_gradients_travel(all_devices, dtyp
 def writes(model, folder):
     kernel = model.layers[1].kernel
     yield
+    model.layers[1].bias.assign_add(tf.ones(WIDTH))
+    yield
     kernel.assign(kernel * 2)
     yield
     tf.function(lambda: kernel.assign_add(tf.ones(kernel.shape) / WIDTH))()

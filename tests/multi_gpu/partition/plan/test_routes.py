@@ -56,6 +56,20 @@ def test_batch_statistics_by_all_reduce_are_those_of_one_device(all_devices, mon
     assert len(members) == 3 * all_devices  # the mean, the variance, and both gradients
 
 
+def test_many_small_gradients_share_one_all_reduce(all_devices, monkeypatch):
+    def stack():
+        return [*(layers.Dense(56, "tanh") for _ in range(6)), layers.Dense(4)]
+
+    monkeypatch.setattr(exchange, "FAST_ALL_REDUCE_ON", ("CPU", "GPU"))
+    plain, parallel = compiled(stack), to_multi_gpu(compiled(stack), all_devices)
+    for _ in range(3):
+        assert parallel.train_on_batch(X, Y) == pytest.approx(plain.train_on_batch(X, Y), 1e-5)
+    for found, expected in zip(parallel.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+    kinds = [op.type for op in step_ops(parallel)]
+    assert kinds.count("CollectiveReduceV2") + kinds.count("NcclAllReduce") == all_devices
+
+
 def test_a_frozen_embedding_is_looked_up_on_every_device(all_devices):
     keras.utils.set_random_seed(0)
     table = layers.Embedding(50, 256, trainable=False)
