@@ -144,6 +144,7 @@ def _made_in_place(
         if not (node.outputs and _can_be_repeated(plan, value := node.outputs[0])):
             continue
         cost = sum(traffic.get(each, each.nbytes) for each in node.inputs)
+        is_constant = value.is_known and value.is_small  # which each device gets anyway
         if value.nbytes >= LARGE_BYTES:
             if cost >= value.nbytes / 2:
                 continue
@@ -152,9 +153,7 @@ def _made_in_place(
             continue
         elif not after_statistics.isdisjoint(node.inputs):
             after_statistics.add(value)
-        elif value.is_known and value.is_small:  # each device gets it as a constant
-            continue
-        elif not all(v in at_hand or v.is_known for v in node.inputs):
+        elif is_constant or not all(v in at_hand or v.is_known for v in node.inputs):
             continue
         made.add(value)
         at_hand.add(value)

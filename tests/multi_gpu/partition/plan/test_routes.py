@@ -40,34 +40,25 @@ def test_more_small_weights_take_no_more_transfers(all_devices):
     assert count(5) == count(2)
 
 
-def test_batch_statistics_by_all_reduce_are_those_of_one_device(all_devices, monkeypatch):
-    def normalised():
-        return [layers.Dense(4), layers.BatchNormalization(), layers.Dense(4, "tanh")]
+def normalised():
+    return [layers.Dense(4), layers.BatchNormalization(), layers.Dense(4, "tanh")]
 
+
+def many_small_kernels():
+    return [*(layers.Dense(56, "tanh") for _ in range(6)), layers.Dense(4)]
+
+
+# Batch normalization has one for the mean, one for the variance, and one for both gradients.
+@pytest.mark.parametrize(("make_layers", "count"), [(normalised, 3), (many_small_kernels, 1)])
+def test_small_sums_share_all_reduces(all_devices, monkeypatch, make_layers, count):
     monkeypatch.setattr(exchange, "FAST_ALL_REDUCE_ON", ("CPU", "GPU"))
-    plain, parallel = compiled(normalised), to_multi_gpu(compiled(normalised), all_devices)
-    for _ in range(3):
-        assert parallel.train_on_batch(X, Y) == pytest.approx(plain.train_on_batch(X, Y), 1e-5)
-    for found, expected in zip(parallel.get_weights(), plain.get_weights(), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-6)
-    members = [
-        op for op in step_ops(parallel) if op.type in ("CollectiveReduceV2", "NcclAllReduce")
-    ]
-    assert len(members) == 3 * all_devices  # the mean, the variance, and both gradients
-
-
-def test_many_small_gradients_share_one_all_reduce(all_devices, monkeypatch):
-    def stack():
-        return [*(layers.Dense(56, "tanh") for _ in range(6)), layers.Dense(4)]
-
-    monkeypatch.setattr(exchange, "FAST_ALL_REDUCE_ON", ("CPU", "GPU"))
-    plain, parallel = compiled(stack), to_multi_gpu(compiled(stack), all_devices)
+    plain, parallel = compiled(make_layers), to_multi_gpu(compiled(make_layers), all_devices)
     for _ in range(3):
         assert parallel.train_on_batch(X, Y) == pytest.approx(plain.train_on_batch(X, Y), 1e-5)
     for found, expected in zip(parallel.get_weights(), plain.get_weights(), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-6)
     kinds = [op.type for op in step_ops(parallel)]
-    assert kinds.count("CollectiveReduceV2") + kinds.count("NcclAllReduce") == all_devices
+    assert kinds.count("CollectiveReduceV2") + kinds.count("NcclAllReduce") == count * all_devices
 
 
 def test_a_frozen_embedding_is_looked_up_on_every_device(all_devices):
