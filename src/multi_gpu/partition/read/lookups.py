@@ -34,7 +34,8 @@ def open_lookups(program: Program, frozen: Collection[Value]) -> None:
 def _choose_kept_tables(program: Program, frozen: Collection[Value]) -> None:
     """The frozen ones whose copies cost less than their rows would, or that a product needs too."""
     handles = {handle: handle for handle in frozen}
-    lookups, in_products = [], set()
+    lookups: list[Node] = []
+    in_products: set[Value] = set()
     for node in program.nodes:
         if node.type == "GatherV2":
             lookups.append(node)
