@@ -72,7 +72,9 @@ class CallGradient:
         self._edges: dict[tf.Operation, list[tf.Tensor]] = defaultdict(list)
         self._undefined: set[tf.Operation] = set()
         self._branches: dict[tf.Operation, list[tf.Graph]] = {}
-        recorded = self._follow(ops, watched)
+        self._watched = frozenset(map(id, watched))
+        self._recordable: list[tf.Tensor] = []  # in the order in which they are made
+        recorded = self._follow(ops)
         targets = [tensor for tensor in made if id(tensor) in recorded]
         with graph.as_default():
             tf.constant(0, name=BACKWARD_STARTS)
@@ -97,9 +99,9 @@ class CallGradient:
         """The tensors that decide which way each branch goes."""
         self._reached = functools.lru_cache(maxsize=64)(self._reach)
 
-    def _follow(self, ops: list[tf.Operation], watched: Sequence[tf.Tensor]) -> set[int]:
+    def _follow(self, ops: list[tf.Operation]) -> set[int]:
         """Take over the gradient of each op. Returns the ids of what a tape would record."""
-        recorded = set(map(id, watched))
+        recorded = set(self._watched)
         for op in ops:
             is_recorded = not recorded.isdisjoint(map(id, op.inputs))
             try:
@@ -107,7 +109,9 @@ class CallGradient:
             except LookupError:  # an error only if a gradient gets here
                 function = self._lacking
             if function is not None:
-                recorded.update(id(t) for t in op.outputs if can_carry_gradient(t))
+                outputs = list(filter(can_carry_gradient, op.outputs))
+                recorded.update(map(id, outputs))
+                self._recordable += outputs
             if function is not None and op.type in _CHOICES:
                 self._branches[op] = graphs.called_graphs(op)
             tapes.set_gradient_function(op, functools.partial(self._through, function))
@@ -148,17 +152,29 @@ class CallGradient:
     def _reach(self, given: frozenset[int], taken: tuple[int, ...] | None) -> set[int]:
         chosen = dict(zip(map(id, self.choices), taken or (), strict=False))
 
+        def used_for(tensor: tf.Tensor) -> set[int]:
+            op = tensor.op
+            if op not in self._branches or id(op.inputs[0]) not in chosen:
+                return set(map(id, op.inputs))
+            branch = _branch(op, self._branches[op], chosen[id(op.inputs[0])])
+            used = sources_of([branch.outputs[tensor.value_index]])
+            pairs = zip(branch.inputs, list(op.inputs)[1:], strict=False)
+            return {id(outer) for inner, outer in pairs if id(inner) in used}
+
+        # A tape stops recording where the side that was taken uses nothing that it has recorded.
+        recorded = set(self._watched)
+        for tensor in self._recordable if chosen else ():
+            if not recorded.isdisjoint(used_for(tensor)):
+                recorded.add(id(tensor))
+
         def behind(tensor: tf.Tensor) -> list[tf.Tensor]:
             op = tensor.op
             if op in self._undefined:
                 raise LookupError(f"gradient registry has no entry for: {op.type}")
             edges = self._edges.get(op, [])
-            if not (edges and op in self._branches and chosen):
+            if not (edges and chosen):
                 return edges
-            branch = _branch(op, self._branches[op], chosen[id(op.inputs[0])])
-            used = sources_of([branch.outputs[tensor.value_index]])
-            pairs = zip(branch.inputs, list(op.inputs)[1:], strict=False)
-            passed = {id(outer) for inner, outer in pairs if id(inner) in used}
+            passed = used_for(tensor) & recorded
             return [each for each in edges if id(each) in passed]
 
         starts = [t for level in self.levels for r in level if id(r) in given for t in behind(r)]

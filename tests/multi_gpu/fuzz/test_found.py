@@ -34,3 +34,13 @@ def test_a_transpose_that_changes_nothing_does_not_hang_a_loop():
     nodes = read_program(traced.get_concrete_function(tf.zeros((5, 2, 10), f64)).graph).nodes
     assert "Transpose" not in {inner.type for node in nodes for inner in node.walk()}
     assert_same(lambda m: None, call, Setting(shape=(5, 2, 10), grappler=True))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_result_that_its_branch_cut_from_the_tape_gets_no_gradient(sign):
+    def call(m, x, ids):
+        is_cut = sign * tf.reduce_sum(x) > 0
+        chosen = tf.cond(is_cut, lambda: tf.stop_gradient(x), lambda: tf.tanh(x))
+        return [chosen, tf.sin(chosen)]
+
+    assert_same(lambda m: None, call, Setting(shape=(4, 3), use="between_outputs"))
