@@ -26,7 +26,7 @@ from gpu_matrix.results.comparison import compare
 
 WORKLOAD = Path(__file__).with_name("slowed.py").resolve()
 ROUND = ("none", "more work", "none", "waiting")
-LOADS = {"quiet": 0, "busy": 1}
+LOADS = {"quiet": 0, "busy": 1, "crowded": 3}  # processes that want a core each
 
 
 @contextlib.contextmanager

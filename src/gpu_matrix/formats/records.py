@@ -71,6 +71,8 @@ class Turn(Record):
     reference_runs: int
     reference_seconds: float
     reference_cpu_seconds: float
+    serial_seconds: float  # of a second reference, which uses one core
+    serial_cpu_seconds: float
 
 
 class Spread(Record):

@@ -1,21 +1,22 @@
 """How much slower one cell is than another, with the host's drift cancelled.
 
-Each cell takes turns with a fixed reference. A step's time over the reference's time stays about
-the same when the host speeds up or slows down.
+Each cell takes turns with two fixed references, one on all cores and one on a single core. A step's
+time over that of the mix which resembles it stays about the same when the host speeds up or slows.
 """
 
 from collections.abc import Sequence
-from math import exp, hypot, log, sqrt
+from math import exp, fsum, hypot, log, sqrt
 from statistics import fmean, stdev
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpu_matrix.formats.records import CellResult, Turn
 
+_Work = Literal["", "serial_", "reference_"]  # how its fields in a Turn begin; "" is the steps
 _BLOCKS = 8
 # What the turns of one process cannot show, as a standard deviation of the logarithm: one process
 # is a little faster than the next, and a load does not slow a step just as it does the reference.
 _BETWEEN_PROCESSES = 0.02
-_SHARE_OF_LOAD_LEFT = 0.2
+_LOAD_LEFT_IN_PARALLEL_WORK, _LOAD_LEFT_IN_SERIAL_WORK = 0.2, 0.05
 
 
 class Slowdown(NamedTuple):
@@ -36,22 +37,27 @@ def slowdown(before: CellResult, after: CellResult, cpu: bool = False) -> Slowdo
     """By the clock, or by processor time. None unless both cells have taken several turns."""
     if min(len(before.turns), len(after.turns)) < 2:
         return None
-    (old, old_error), (new, new_error) = (_pace(cell.turns, cpu) for cell in (before, after))
-    load = 0 if cpu else abs(log(_waiting(after.turns) / _waiting(before.turns)))
-    return Slowdown(
-        new - old, hypot(old_error, new_error, _BETWEEN_PROCESSES, _SHARE_OF_LOAD_LEFT * load)
-    )
+    quieter = max(before, after, key=lambda cell: _cores(cell.turns, "reference_"))
+    serial = _serial_share(quieter.turns) if quieter.simulated else 0
+    (old, old_error), (new, new_error) = (_pace(c.turns, cpu, serial) for c in (before, after))
+    load_left = serial * _LOAD_LEFT_IN_SERIAL_WORK * _change_of_load(before, after, "serial_") + (
+        1 - serial
+    ) * _LOAD_LEFT_IN_PARALLEL_WORK * _change_of_load(before, after, "reference_")
+    errors = old_error, new_error, _BETWEEN_PROCESSES, 0 if cpu else load_left
+    return Slowdown(new - old, hypot(*errors))
 
 
 def speedup(plain: CellResult, cell: CellResult) -> tuple[float | None, tuple[float, float] | None]:
     """With its 95% interval. Results without turns have only their median epochs to go by."""
     if cell is not plain and (measured := slowdown(cell, plain)):
-        return measured.ratio, measured.interval()
+        # A busy host also takes away the idle cores that more devices would have used.
+        least = _LOAD_LEFT_IN_PARALLEL_WORK * _change_of_load(cell, plain, "reference_")
+        return measured.ratio, measured._replace(error=max(measured.error, least)).interval()
     reference, seconds = plain.median_epoch_seconds, cell.median_epoch_seconds
     return reference / seconds if reference and seconds else None, None
 
 
-def _pace(turns: Sequence[Turn], cpu: bool) -> tuple[float, float]:
+def _pace(turns: Sequence[Turn], cpu: bool, serial_share: float) -> tuple[float, float]:
     """The logarithm of a step's time in runs of the reference, and its standard error."""
     from scipy import special  # Slow to import, and most commands do without it.
 
@@ -59,21 +65,32 @@ def _pace(turns: Sequence[Turn], cpu: bool) -> tuple[float, float]:
     blocks = [
         turns[at * len(turns) // count : (at + 1) * len(turns) // count] for at in range(count)
     ]
-    paces = [log(_step_time(block, cpu) / _reference_time(block, cpu)) for block in blocks]
+    seconds = "cpu_seconds" if cpu else "seconds"
+    paces = [
+        log(_ratio(block, seconds, "steps"))
+        - serial_share * log(_ratio(block, f"serial_{seconds}", "reference_runs"))
+        - (1 - serial_share) * log(_ratio(block, f"reference_{seconds}", "reference_runs"))
+        for block in blocks
+    ]
     # With few blocks their deviation is itself uncertain, so the error is widened as a t-test's is.
     widening = special.stdtrit(count - 1, 0.975) / special.ndtri(0.975)
     return fmean(paces), float(stdev(paces) / sqrt(count) * widening)
 
 
-def _step_time(turns: Sequence[Turn], cpu: bool) -> float:
-    return sum(t.cpu_seconds if cpu else t.seconds for t in turns) / sum(t.steps for t in turns)
+def _serial_share(turns: Sequence[Turn]) -> float:
+    """The share of a step's time in which it uses one core at most. It shows on a quiet host."""
+    step, one, every = (_cores(turns, work) for work in ("", "serial_", "reference_"))
+    return min(max((every - step) / (every - one), 0), 1) if every > one else 1
 
 
-def _reference_time(turns: Sequence[Turn], cpu: bool) -> float:
-    total = sum(t.reference_cpu_seconds if cpu else t.reference_seconds for t in turns)
-    return total / sum(t.reference_runs for t in turns)
+def _change_of_load(before: CellResult, after: CellResult, work: _Work) -> float:
+    return abs(log(_cores(after.turns, work) / _cores(before.turns, work)))
 
 
-def _waiting(turns: Sequence[Turn]) -> float:
-    """Grows as other work takes the cores away."""
-    return _reference_time(turns, cpu=False) / _reference_time(turns, cpu=True)
+def _cores(turns: Sequence[Turn], work: _Work) -> float:
+    """How many the work has had. They get fewer as other programs take them."""
+    return _ratio(turns, f"{work}cpu_seconds", f"{work}seconds")
+
+
+def _ratio(turns: Sequence[Turn], field: str, per: str) -> float:
+    return fsum(getattr(turn, field) for turn in turns) / fsum(getattr(turn, per) for turn in turns)

@@ -14,11 +14,12 @@ ENOUGH_TURNS = 32
 _MOST_TURNS = 128
 _TURN_SECONDS = 0.1
 _REFERENCE_SIZE, _REFERENCE_LAYERS = 512, 6
+_SERIAL_SIZE, _SERIAL_INVERSIONS = 256, 3
 
 
 @dataclass
 class Turn:
-    """Some training steps, and then one run of the reference."""
+    """Some training steps, and then one run of each reference."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -26,13 +27,15 @@ class Turn:
     reference_runs: int = 0
     reference_seconds: float = 0.0
     reference_cpu_seconds: float = 0.0
+    serial_seconds: float = 0.0
+    serial_cpu_seconds: float = 0.0
 
     def __add__(self, other: "Turn") -> "Turn":
         return Turn(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
 def _reference() -> Callable[[], object]:
-    """Matrix products on TensorFlow's own threads, which a busy host slows as it does a step."""
+    """Matrix products on all of TensorFlow's threads."""
     size = _REFERENCE_SIZE
     matrix = tf.constant(np.random.RandomState(0).normal(0, size**-0.5, (size, size)), tf.float32)
 
@@ -44,6 +47,22 @@ def _reference() -> Callable[[], object]:
 
     layers(matrix)
     return lambda: layers(matrix).numpy()
+
+
+def _serial_reference() -> Callable[[], object]:
+    """Work for one thread. A load that halves the speed of all threads may not slow one at all."""
+    with tf.device("CPU:0"):
+        matrix = tf.constant(np.random.RandomState(0).normal(size=(_SERIAL_SIZE,) * 2), tf.float32)
+
+    @tf.function(autograph=False)
+    def inversions(x: tf.Tensor) -> tf.Tensor:
+        with tf.device("CPU:0"):
+            for _ in range(_SERIAL_INVERSIONS):
+                x = tf.linalg.inv(x)
+            return tf.reduce_sum(x)
+
+    inversions(matrix)
+    return lambda: inversions(matrix).numpy()
 
 
 class Timer(keras.callbacks.Callback):
@@ -60,7 +79,7 @@ class Timer(keras.callbacks.Callback):
         self._turn = Turn()
         self._turn_seconds = np.inf if in_step else _TURN_SECONDS
         self._in_step = in_step
-        self._run_reference = _reference()
+        self._run_reference, self._run_serial_reference = _reference(), _serial_reference()
 
     @property
     def turns(self) -> list[dict[str, float]]:
@@ -88,9 +107,11 @@ class Timer(keras.callbacks.Callback):
     def _end_turn(self) -> None:
         self._mark()
         self._run_reference()
-        seconds, cpu_seconds = self._since_mark()
-        self._started += seconds
-        self._turns.append(self._turn + Turn(0, 0, 0, 1, seconds, cpu_seconds))
+        on_all_threads = self._since_mark()
+        self._run_serial_reference()
+        references = Turn(0, 0, 0, 1, *on_all_threads, *self._since_mark())
+        self._started += references.reference_seconds + references.serial_seconds
+        self._turns.append(self._turn + references)
         self._turn = Turn()
         if len(self._turns) == _MOST_TURNS:  # so a long run spends ever less on the reference
             self._turns = [a + b for a, b in zip(self._turns[::2], self._turns[1::2], strict=True)]

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -8,21 +9,25 @@ from gpu_matrix.results.comparison import compare
 from tests.gpu_matrix.report.samples import result, summary
 
 
-def timed(gpus=1, work=1.0, wait=0.0, host=1.0, load=1.0, jitter=0.02):
-    """`host` slows the processor, and `load` takes it away for part of the time."""
+def timed(gpus=1, work=1.0, wait=0.0, host=1.0, load=1.0, jitter=0.02, serial=0.0):
+    """`host` slows two cores, and `load` takes them away for part of the time, the second first."""
+    one_thread, both_threads = max(1, load / 2), load / 2
+    stretch = 2 * (serial * one_thread + (1 - serial) * both_threads)
     noise = random.Random(f"{gpus} {work} {wait} {host} {load}")
     turns = [
         Turn(
             steps=4,
-            seconds=(work * host * load + wait) * noise.lognormvariate(0, jitter),
+            seconds=(work * host * stretch + wait) * noise.lognormvariate(0, jitter),
             cpu_seconds=2 * work * host * noise.lognormvariate(0, 0.02),
             reference_runs=1,
             reference_seconds=0.2 * host * load,
             reference_cpu_seconds=0.4 * host,
+            serial_seconds=0.1 * host * one_thread,
+            serial_cpu_seconds=0.1 * host,
         )
         for _ in range(32)
     ]
-    return result(gpus=gpus, seconds=work * host * load + wait, turns=turns)
+    return result(gpus=gpus, seconds=work * host * stretch + wait, turns=turns)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +45,19 @@ def timed(gpus=1, work=1.0, wait=0.0, host=1.0, load=1.0, jitter=0.02):
 def test_compare_tells_a_slower_step_from_a_slower_host(after, is_slower):
     [change] = compare(summary([timed()]), summary([timed(**after)]))
     assert bool(change.problems) == is_slower
+
+
+@pytest.mark.parametrize("serial", [0, 0.4, 1])
+@pytest.mark.parametrize(("before", "after"), list(itertools.permutations([1, 2, 5], 2)))
+def test_a_change_of_load_is_no_slowdown_however_parallel_the_step(serial, before, after):
+    [change] = compare(*(summary([timed(load=load, serial=serial)]) for load in (before, after)))
+    assert not change.problems
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])
+def test_a_serial_step_that_waits_is_caught_though_the_load_changed(before, after):
+    runs = timed(load=before, serial=1), timed(load=after, serial=1, wait=0.4)
+    assert compare(*(summary([run]) for run in runs))[0].problems
 
 
 def test_a_speed_up_is_free_of_drift_and_has_an_interval():
