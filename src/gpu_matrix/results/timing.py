@@ -14,9 +14,9 @@ from gpu_matrix.formats.records import CellResult, Turn
 _Work = Literal["", "serial_", "reference_"]  # how its fields in a Turn begin; "" is the steps
 _BLOCKS = 8
 # What the turns of one process cannot show, as a standard deviation of the logarithm: one process
-# is a little faster than the next, and a load does not slow a step just as it does the reference.
+# is a little faster than the next, and the host does not slow a step just as it does a reference.
 _BETWEEN_PROCESSES = 0.02
-_LOAD_LEFT_IN_PARALLEL_WORK, _LOAD_LEFT_IN_SERIAL_WORK = 0.2, 0.05
+_DRIFT_LEFT, _DRIFT_LEFT_IN_SERIAL_WORK = 0.2, 0.05
 
 
 class Slowdown(NamedTuple):
@@ -40,18 +40,18 @@ def slowdown(before: CellResult, after: CellResult, cpu: bool = False) -> Slowdo
     quieter = max(before, after, key=lambda cell: _cores(cell.turns, "reference_"))
     serial = _serial_share(quieter.turns) if quieter.simulated else 0
     (old, old_error), (new, new_error) = (_pace(c.turns, cpu, serial) for c in (before, after))
-    load_left = serial * _LOAD_LEFT_IN_SERIAL_WORK * _change_of_load(before, after, "serial_") + (
-        1 - serial
-    ) * _LOAD_LEFT_IN_PARALLEL_WORK * _change_of_load(before, after, "reference_")
-    errors = old_error, new_error, _BETWEEN_PROCESSES, 0 if cpu else load_left
-    return Slowdown(new - old, hypot(*errors))
+    seconds = "cpu_seconds" if cpu else "seconds"
+    drift_left = serial * _DRIFT_LEFT_IN_SERIAL_WORK * _drift(before, after, f"serial_{seconds}")
+    drift_left += (1 - serial) * _DRIFT_LEFT * _drift(before, after, f"reference_{seconds}")
+    return Slowdown(new - old, hypot(old_error, new_error, _BETWEEN_PROCESSES, drift_left))
 
 
 def speedup(plain: CellResult, cell: CellResult) -> tuple[float | None, tuple[float, float] | None]:
     """With its 95% interval. Results without turns have only their median epochs to go by."""
     if cell is not plain and (measured := slowdown(cell, plain)):
         # A busy host also takes away the idle cores that more devices would have used.
-        least = _LOAD_LEFT_IN_PARALLEL_WORK * _change_of_load(cell, plain, "reference_")
+        cores = _cores(cell.turns, "reference_") / _cores(plain.turns, "reference_")
+        least = _DRIFT_LEFT * abs(log(cores))
         return measured.ratio, measured._replace(error=max(measured.error, least)).interval()
     reference, seconds = plain.median_epoch_seconds, cell.median_epoch_seconds
     return reference / seconds if reference and seconds else None, None
@@ -83,8 +83,10 @@ def _serial_share(turns: Sequence[Turn]) -> float:
     return min(max((every - step) / (every - one), 0), 1) if every > one else 1
 
 
-def _change_of_load(before: CellResult, after: CellResult, work: _Work) -> float:
-    return abs(log(_cores(after.turns, work) / _cores(before.turns, work)))
+def _drift(before: CellResult, after: CellResult, field: str) -> float:
+    """How much a reference's time has changed, as a logarithm."""
+    old, new = (_ratio(cell.turns, field, "reference_runs") for cell in (before, after))
+    return abs(log(new / old))
 
 
 def _cores(turns: Sequence[Turn], work: _Work) -> float:
