@@ -58,10 +58,10 @@ class Value:
     contents: Contents = field(default_factory=Contents)
     # Whether it follows from constants alone.
     is_known: bool = False
-    # For a table: whether every device is to keep a copy and look its own rows up.
-    is_kept_everywhere: bool = False
     # Both branches of an `If` keep intermediates in the same optionals: what each leaves in this.
     by_branch: tuple[Value, ...] = ()
+    # For a table: whether every device is to keep a copy and look its own rows up.
+    is_kept_everywhere: bool = False
 
     @property
     def dtype(self) -> tf.DType:
