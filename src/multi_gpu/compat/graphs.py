@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import inspect
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,10 +11,12 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import function as old_functions
-from tensorflow.python.framework import function_def_to_graph, op_def_registry, ops
+from tensorflow.python.framework import function_def_to_graph, op_def_registry
 from tensorflow.python.grappler.item import Item
 from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops
 
+from multi_gpu.compat.derivatives import has_custom_gradient as has_custom_gradient  # released
+from multi_gpu.compat.derivatives import keep_differentiable
 from multi_gpu.compat.types import (
     ConcreteFunction,
     FunctionDef,
@@ -30,8 +31,6 @@ _CALLED_STATELESS = ("StatelessCase", "StatelessIf", "StatelessWhile", "Partitio
 _FUNCTION_ATTRS = ("f", "cond", "body", "then_branch", "else_branch", "branches")
 # These describe the op's place in the graph that it is copied from.
 _STALE_ATTRS = ("_class", "_output_shapes", "_gradient_op_type", "_handle_shapes", "_handle_dtypes")
-# Their custom gradients, such as SiLU's, only save memory or digits.
-_TRUE_DERIVATIVES = ("tensorflow.python.ops.math_ops", "tensorflow.python.ops.nn_impl")
 # Op types that only the graphs of a running function have.
 ARGUMENT_OP = "_Arg"
 TRANSFER_OPS = ("_Send", "_Recv")
@@ -148,6 +147,7 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> list[tf
     for old, new in zip(op.outputs, added.outputs, strict=True):
         if old.dtype == tf.resource:
             handle_data_util.copy_handle_data(old, new)
+    keep_differentiable(added)
     return list(added.outputs)
 
 
@@ -245,19 +245,6 @@ def second_derivatives_possible(tensors: Sequence[tf.Tensor], variables: Sequenc
     watched = [*tensors, *(variable.handle for variable in variables)]
     kind = gradients_util.PossibleTapeGradientTypes(watched)
     return bool(kind == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER)
-
-
-def has_custom_gradient(op: tf.Operation) -> bool:
-    """Whether `op` marks a `tf.custom_gradient` that may differ from the true derivative."""
-    if op.type != "IdentityN" or "_gradient_op_type" not in op.node_def.attr:
-        return False
-    try:
-        function = ops.gradient_registry.lookup(op.get_attr("_gradient_op_type"))
-        for name in ("tape_grad_fn", "grad_fn"):
-            function = inspect.getclosurevars(function).nonlocals[name]
-    except LookupError:  # as in a loaded SavedModel
-        return True
-    return getattr(function, "__module__", None) not in _TRUE_DERIVATIVES
 
 
 def unrecorded() -> Any:

@@ -44,3 +44,32 @@ def test_a_result_that_its_branch_cut_from_the_tape_gets_no_gradient(sign):
         return [chosen, tf.sin(chosen)]
 
     assert_same(lambda m: None, call, Setting(shape=(4, 3), use="between_outputs"))
+
+
+@pytest.mark.parametrize("around", ["nothing", "loop", "branch", "switch", "call"])
+def test_second_derivatives_of_an_undivided_loop_whose_branches_use_different_weights(around):
+    def build(m):
+        m.p1, m.p2 = weight(m, (3,)), weight(m, (3,))
+
+    def call(m, x, ids):
+        def turn(state, item):
+            row, is_first = item
+            return tf.cond(
+                is_first, lambda: tf.sin(state * m.p1) + row, lambda: tf.nn.silu(state * m.p2)
+            )
+
+        def along_batch(rows):
+            items = rows, tf.constant([True, False, True, False])
+            return tf.ensure_shape(tf.scan(turn, items, rows[0]), rows.shape)
+
+        if around == "loop":
+            twice = tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, along_batch(y)), (0, x))
+            return [twice[1]]
+        if around == "branch":
+            return [tf.cond(tf.reduce_sum(x * x) > 0, lambda: along_batch(x), lambda: tf.sin(x))]
+        if around == "switch":
+            chosen = tf.cast(tf.reduce_sum(x * x) > 0, tf.int32)
+            return [tf.switch_case(chosen, [lambda: tf.sin(x), lambda: along_batch(x)])]
+        return [(tf.function(along_batch) if around == "call" else along_batch)(x)]
+
+    assert_same(build, call, Setting(shape=(4, 3), use="nested_tapes"))

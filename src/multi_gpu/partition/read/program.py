@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from multi_gpu.compat import graphs
+from multi_gpu.compat import derivatives, graphs
 from multi_gpu.partition.ir.values import BRANCHES, CALLS, LOOPS, Node, Program, Value
 from multi_gpu.partition.read.expansions import expansion_of
 from multi_gpu.partition.read.folding import (
@@ -89,7 +89,7 @@ class _Reader:
     def _read_op(self, op: tf.Operation, inputs: list[Value], name: str) -> list[Value]:
         kind = op.type
         if kind in ("Identity", "IdentityN"):
-            if graphs.has_custom_gradient(op):
+            if derivatives.has_custom_gradient(op):
                 self.custom_gradients.append(name)
             return inputs
         if (answers := fold_query(op, inputs)) is not None:
