@@ -8,9 +8,8 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import cond_v2, handle_data_util, while_v2
 
-_LOOPS = ("While", "StatelessWhile")
-_TWO_WAY_BRANCHES = ("If", "StatelessIf")
-_MANY_WAY_BRANCHES = ("Case", "StatelessCase")
+from multi_gpu.compat.op_types import BRANCHES, LOOPS, SWITCHES
+
 # Their custom gradients, such as SiLU's, only save memory or digits.
 _TRUE_DERIVATIVES = ("tensorflow.python.ops.math_ops", "tensorflow.python.ops.nn_impl")
 
@@ -39,9 +38,9 @@ def keep_differentiable(op: tf.Operation) -> None:
     variables, and SiLU's gradient still refers to tensors of the original. Reading is slow, so
     both are mended only when a gradient is asked for.
     """
-    if op.type in _LOOPS:
-        _pass_on_variables(op.inputs, op.outputs)
-    if op.type in (*_LOOPS, *_TWO_WAY_BRANCHES, *_MANY_WAY_BRANCHES):
+    if op.type in LOOPS:
+        pass_on_variables(op.inputs, op.outputs)
+    if op.type in (*LOOPS, *BRANCHES, *SWITCHES):
         op._gradient_function = _first_gradient
     elif _overrides_gradient(op) and not has_custom_gradient(op):
         op._clear_attr("_gradient_op_type")
@@ -59,20 +58,21 @@ def _first_gradient(op: tf.Operation, *gradients: Any) -> Any:
 
 def _read_bodies(op: tf.Operation) -> dict[str, tf.Graph]:
     """The bodies of `op`, by the attribute under which TensorFlow's gradient looks for each."""
-    if op.type in _TWO_WAY_BRANCHES:
+    if op.type in BRANCHES:
         return dict(zip(("_true_graph", "_false_graph"), cond_v2.get_func_graphs(op), strict=True))
-    if op.type in _MANY_WAY_BRANCHES:
+    if op.type in SWITCHES:
         return {f"_branch_graph_{i}": body for i, body in enumerate(cond_v2.get_func_graphs(op))}
     bodies = {
         f"_{role}_graph": while_v2._get_graph(op, role, f"_{role}_graph")
         for role in ("cond", "body")
     }
     for body in bodies.values():
-        _pass_on_variables(op.inputs, body.inputs)
+        pass_on_variables(op.inputs, body.inputs)
     return bodies
 
 
-def _pass_on_variables(known: Iterable[tf.Tensor], same: Iterable[tf.Tensor]) -> None:
+def pass_on_variables(known: Iterable[tf.Tensor], same: Iterable[tf.Tensor]) -> None:
+    """Give each variable's handle in `same` the shape and type of its twin in `known`."""
     for source, target in zip(known, same, strict=True):
         if source.dtype == tf.resource:
             handle_data_util.copy_handle_data(source, target)

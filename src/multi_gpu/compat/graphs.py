@@ -16,7 +16,7 @@ from tensorflow.python.grappler.item import Item
 from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops
 
 from multi_gpu.compat.derivatives import has_custom_gradient as has_custom_gradient  # released
-from multi_gpu.compat.derivatives import keep_differentiable
+from multi_gpu.compat.derivatives import keep_differentiable, pass_on_variables
 from multi_gpu.compat.types import (
     ConcreteFunction,
     FunctionDef,
@@ -144,9 +144,7 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> list[tf
     kind = _add_callees(op.graph, op.type, attrs.values())
     dtypes = [output.dtype for output in op.outputs]
     added = graph._create_op_internal(kind, list(inputs), dtypes, attrs=attrs, name=name)
-    for old, new in zip(op.outputs, added.outputs, strict=True):
-        if old.dtype == tf.resource:
-            handle_data_util.copy_handle_data(old, new)
+    pass_on_variables(op.outputs, added.outputs)
     keep_differentiable(added)
     return list(added.outputs)
 

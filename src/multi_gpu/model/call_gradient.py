@@ -13,11 +13,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import tensorflow as tf
 
 from multi_gpu.compat import graphs, tapes
+from multi_gpu.compat.op_types import BRANCHES, SWITCHES
 from multi_gpu.compat.types import Gradient
-from multi_gpu.partition.ir.values import BRANCHES
 
 BACKWARD_STARTS = "backward_starts"
-_CHOICES = (*BRANCHES, "Case", "StatelessCase")
+_CHOICES = (*BRANCHES, *SWITCHES)
 
 
 def can_carry_gradient(tensor: tf.Tensor) -> bool:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.ir.values import BRANCHES, CALLS, LOOPS
+from multi_gpu.compat.op_types import BRANCHES, LOOPS, SWITCHES
+from multi_gpu.partition.ir.values import CALLS
 
-_SWITCHES = ("Case", "StatelessCase")
 # Other ops run functions too, as tf.data's do, but in ways of their own.
-REBUILDABLE = (*CALLS, *LOOPS, *BRANCHES, *_SWITCHES)
+REBUILDABLE = (*CALLS, *LOOPS, *BRANCHES, *SWITCHES)
 Copy = Callable[[tf.Operation, Sequence[tf.Tensor], str], list[tf.Tensor]]
 
 
@@ -29,7 +29,7 @@ def rebuild(
         return runs[0](inputs)
     choice, *operands = inputs
     branches = [functools.partial(run, operands) for run in runs]
-    if op.type in _SWITCHES:
+    if op.type in SWITCHES:
         return tf.nest.flatten(tf.switch_case(choice, branches))
     return tf.nest.flatten(tf.cond(tf.cast(choice, tf.bool), *branches))
 

@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
+from multi_gpu.compat.op_types import BRANCHES as BRANCHES
+from multi_gpu.compat.op_types import LOOPS as LOOPS
 
-LOOPS = ("While", "StatelessWhile")
-BRANCHES = ("If", "StatelessIf")
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 # The type of a node that gives the key and counter from which a raw `tf.random` op draws next.
 RESERVATION = "Reservation"
