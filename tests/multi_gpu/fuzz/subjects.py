@@ -3,13 +3,15 @@
 import numpy as np
 import tensorflow as tf
 
-from multi_gpu.compat import keras
+from multi_gpu.compat import KERAS_3, keras
 
 
 class Subject(keras.Model):
     def __init__(self, build=lambda model: None, program=None):
         super().__init__()
         self.program = program
+        if not KERAS_3:
+            self.built = True  # Keras 2 refuses to list the weights of an unbuilt model
         build(self)
 
     def build(self, input_shape):
