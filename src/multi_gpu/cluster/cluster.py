@@ -52,7 +52,7 @@ class Cluster:
 
     def join_rows(self, part: tf.Tensor) -> tf.Tensor:
         with tf.device(HOST):
-            return tf.reshape(self.all_gather(part), [part.shape[0] * self.size, *part.shape[1:]])
+            return tf.concat(tf.unstack(self.all_gather(part)), 0)
 
     def all_reduce(self, tensor: tf.Tensor, after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
         """Sums every worker's `tensor`, in an order that depends on the number of workers.

@@ -11,6 +11,7 @@ from multi_gpu.compat.collectives import run_unordered
 HOST = "/device:CPU:0"
 _CHUNK_BYTES = 64 << 20  # gRPC cannot carry a tensor of 2 GiB
 _KEYS_PER_GROUP = 100_000_000
+_POWERS_OF_TWO = [2**power for power in range(31)]
 
 # The collective kernels take only five dtypes; the others travel as one of those.
 _WIDENED = (tf.bool, tf.int8, tf.uint8, tf.int16, tf.uint16)
@@ -45,9 +46,21 @@ class Group:
             if dtype in _REINTERPRETED:
                 carried = tf.bitcast(tensor, _REINTERPRETED[dtype])
                 return tf.bitcast(self.all_gather(carried), dtype)
-            gathered = self._gather(stacked, next(self._fresh_keys))
+            if tensor.shape.is_fully_defined():
+                gathered = self._gather(stacked, next(self._fresh_keys))
+            else:
+                gathered = self._gather_any_shape(tensor)
         gathered.set_shape(tf.TensorShape([self._size]).concatenate(tensor.shape))
         return gathered
+
+    def _gather_any_shape(self, tensor: tf.Tensor) -> tf.Tensor:
+        """A key has one shape, so the tensor is padded to a power of two, which has its own key."""
+        first, *_ = (next(self._fresh_keys) for _ in _POWERS_OF_TWO)
+        size = tf.size(tensor)
+        power = tf.searchsorted(_POWERS_OF_TWO, [size])[0]
+        padded = tf.pad(tf.reshape(tensor, [1, -1]), [[0, 0], [0, 2**power - size]])
+        shape = tf.concat([[self._size], tf.shape(tensor)], 0)
+        return tf.reshape(self._gather(padded, first + power)[:, :size], shape)
 
     def all_reduce(self, tensor: tf.Tensor) -> tf.Tensor:
         with tf.device(HOST):

@@ -77,6 +77,13 @@ def definitions(graph: tf.Graph) -> Iterator[FunctionDef]:
         graph = getattr(graph, "outer_graph", None)
 
 
+def written_inputs(op: tf.Operation) -> list[int]:
+    """The places of the variables that a loop, branch or call is not known to only read."""
+    attrs = op.node_def.attr
+    read = attrs["_read_only_resource_inputs"].list.i if "_read_only_resource_inputs" in attrs else ()
+    return [at for at, t in enumerate(op.inputs) if t.dtype == tf.resource and at not in read]
+
+
 def function_flags(op: tf.Operation, attr: str) -> set[str]:
     """The boolean attributes that are set on a function that `op` calls."""
     return _flags(definition(op.graph, op.get_attr(attr).name))

@@ -18,16 +18,20 @@ from multi_gpu.compat.types import (
 )
 from multi_gpu.model import own_rows
 from multi_gpu.model.forward import plain_calls
-from multi_gpu.model.tracing import Tracer, as_tensors, batch_rows, warn_unsplit
+from multi_gpu.model.open_batch import Opening, leading_sizes, opening_of
+from multi_gpu.model.tracing import NeedsSizes, Tracer, as_tensors, batch_rows, warn_unsplit
 from multi_gpu.model.variables import trace_and_spread
 from multi_gpu.partition.emit.mirrors import Mirrors
+from multi_gpu.partition.ir.layout import Plan
+from multi_gpu.partition.ir.sizes import Open, Size
+from multi_gpu.partition.ir.values import Program
 from multi_gpu.partition.plan.balance import Balance
 from multi_gpu.partition.read.stated_shapes import lacks_shapes, stated_shapes
 from multi_gpu.sharding import Sharding
 
 
 class Step:
-    """One graph of `train_step`, `test_step` or `predict_step`, divided for each batch shape.
+    """One graph of `train_step`, `test_step` or `predict_step`, divided for each batch size.
 
     It is traced with the signature `spec`, or else with each batch's own shapes.
     """
@@ -49,6 +53,8 @@ class Step:
         self._tracer = Tracer(f"{kind}_step", sharding, xla, all_reduce=True, shapes=shapes)
         self._whole = tf.function(self._plain_step, autograph=calls.STEPS_USE_AUTOGRAPH)
         self.function = tf.function(self._sharded_step, autograph=False)
+        self._given_spec = spec
+        self._open: dict[Opening, ConcreteFunction | None] = {}
 
     def __call__(self, batch: Nest) -> Nest:
         if self._model.run_eagerly:
@@ -63,7 +69,32 @@ class Step:
 
     def run_graph(self, batch: Nest) -> Nest:
         self._mirrors.refresh()
-        return self.function(batch)
+        return self.graph_for(batch)(batch)
+
+    def graph_for(self, batch: Nest) -> Callable[[Nest], Nest]:
+        sharding, spec = self._tracer.sharding, self._given_spec
+        opening = None if spec is None else opening_of(batch, spec, sharding.count)
+        if opening is not None and opening not in self._open:
+            self._tracer.gains_by_closing = functools.partial(self._gains_by_closing, batch)
+            try:
+                function = tf.function(lambda b: self._sharded_step(b, opening), autograph=False)
+                self._open[opening] = function.get_concrete_function(opening.spec_of(batch))
+            except NeedsSizes:
+                self._open[opening] = None
+            finally:
+                self._tracer.gains_by_closing = lambda plan: False
+        return (opening and self._open[opening]) or self.function
+
+    def _gains_by_closing(self, batch: Nest, plan: Plan) -> bool:
+        closed: list[Plan] = []
+
+        def draft(given: Nest) -> None:
+            _, program, arguments = self._read(self._whole_batch(given), None)
+            sizes = self._sizes(self._whole_batch(given), program)
+            closed.append(self._tracer.draft(program, len(arguments), *sizes)[0])
+
+        tf.function(draft, autograph=False).get_concrete_function(batch)
+        return len(closed[0].unsplit) < len(plan.unsplit)
 
     def run_unfused(self, batch: Nest) -> None:
         """Run an untraced step as it is planned, but without letting XLA fuse its ops."""
@@ -80,27 +111,44 @@ class Step:
         calls.count_step(self._model, self._kind)
         return outputs
 
-    def _sharded_step(self, batch: Nest) -> Nest:
-        sharding, parts = self._tracer.sharding, None
-        if sharding.own_rows:
-            parts = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
-            batch = own_rows.stand_in(batch, sharding.workers)
+    def _whole_batch(self, given: Nest) -> Nest:
+        sharding = self._tracer.sharding
+        return own_rows.stand_in(given, sharding.workers) if sharding.own_rows else given
+
+    def _read(
+        self, batch: Nest, opening: Opening | None
+    ) -> tuple[ConcreteFunction, Program, list[tf.Tensor]]:
         spec = batch if self._spec is None else self._spec
         trace = functools.partial(self._whole.get_concrete_function, spec)
         with plain_calls():
-            source = self._tracer.trace(lambda: trace_and_spread(self._model, sharding, trace))
+            source = self._tracer.trace(
+                lambda: trace_and_spread(self._model, self._tracer.sharding, trace)
+            )
         leaves = tf.nest.flatten(_with_static_sparse_shapes(batch), expand_composites=True)
         arguments = [leaf for leaf in leaves if tf.is_tensor(leaf)]
-        read = functools.partial(self._tracer.read, arguments=arguments)
+        equal_axes = opening.equal_axes if opening else ()
+        read = functools.partial(self._tracer.read, arguments=arguments, equal_axes=equal_axes)
         program = read(source)
         if self._spec is not None and lacks_shapes(program) and (witness := self._witness(batch)):
             program = read(source, stated=stated_shapes(program, read(witness)))
+        return source, program, arguments
+
+    def _sizes(self, batch: Nest, program: Program) -> tuple[int, list[Size]]:
+        """The rows for which shards are made, and the batch's leading sizes."""
+        leading = leading_sizes(batch, program.inputs) or [batch_rows(batch) or 1]
+        return self._tracer.sharding.count if isinstance(leading[0], Open) else leading[0], leading
+
+    def _sharded_step(self, given: Nest, opening: Opening | None = None) -> Nest:
+        sharding, batch = self._tracer.sharding, self._whole_batch(given)
+        source, program, arguments = self._read(batch, opening)
+        if sharding.own_rows:
+            arguments = [leaf for leaf in tf.nest.flatten(given) if leaf is not None]
         # In other steps all weights are only read, and their copies would take room from training.
         mirrors = (
             self._mirrors if self._kind == "train" and not sharding.variables_on_host else None
         )
-        rows = batch_rows(batch) or 1
-        emitter = self._tracer.start(source, program, parts or arguments, rows, mirrors)
+        rows, leading = self._sizes(batch, program)
+        emitter = self._tracer.start(source, program, arguments, rows, mirrors, leading)
         emitter.run(program.nodes)
         outputs = [emitter.whole(value) for value in program.outputs]
         self._tracer.finish(emitter)

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from multi_gpu.partition.emit.schedule import compile_with_xla, take_turns
 from multi_gpu.partition.emit.step_emitter import StepEmitter
 from multi_gpu.partition.emit.streams import Streams, restarting_draws
 from multi_gpu.partition.ir.layout import Plan
+from multi_gpu.partition.ir.sizes import Size
 from multi_gpu.partition.ir.values import Program, Value
 from multi_gpu.partition.plan.balance import Balance, balance_of
 from multi_gpu.partition.plan.broadcasts import defer_broadcasts
@@ -34,6 +35,10 @@ from multi_gpu.partition.read.program import read_program
 from multi_gpu.sharding import Sharding
 
 _MANY_SHAPES = 16
+
+
+class NeedsSizes(Exception):
+    """More of the work could be divided if the batch's sizes were numbers."""
 
 
 def as_tensors(data: Nest) -> Nest:
@@ -72,6 +77,7 @@ class Tracer:
         self.xla = xla
         self.balance = Balance()  # of the latest plan
         self.leaves_ops_apart = False  # for whoever would count the ops that XLA fuses
+        self.gains_by_closing: Callable[[Plan], bool] = lambda plan: False
         self._all_reduce = all_reduce
         self._streams = Streams()
         self._traces = 0
@@ -97,6 +103,7 @@ class Tracer:
         arguments: list[tf.Tensor],
         rows: int,
         mirrors: Mirrors | None = None,
+        leading: Sequence[Size] = (),
     ) -> Emitter:
         """Plan a step, and bind its inputs to `arguments` and to what `source` has captured.
 
@@ -110,13 +117,14 @@ class Tracer:
         frozen = only_read(program) & handles.keys() if mirrors else set()
         open_lookups(program, frozen)
         emitter = StepEmitter(
-            *self._planned(program, given, rows),
+            *self._planned(program, given, rows, leading),
             self._streams,
             self.xla,
             handles=handles,
             frozen=frozen,
             mirrors=mirrors or Mirrors(),
         )
+        emitter.fuses &= not self.leaves_ops_apart
         if self.sharding.own_rows:
             for value, part in zip(program.inputs, arguments, strict=False):
                 emitter.feed_own_rows(value, part)
@@ -129,12 +137,23 @@ class Tracer:
         """An emitter for a program whose first `given` inputs may hold the batch's rows."""
         return Emitter(*self._planned(program, given, rows), self._streams, self.xla)
 
-    def _planned(self, program: Program, given: int, rows: int) -> tuple[Plan, Exchange]:
-        rows = max(rows, 1)
-        is_first_shape = self._count_trace(program) == 1
+    def draft(
+        self, program: Program, given: int, rows: int, leading: Sequence[Size] = ()
+    ) -> tuple[Plan, Exchange]:
         defer_broadcasts(program)
-        plan = make_plan(program, program.inputs[:given], rows, self.xla)
-        exchange = Exchange(self.sharding, rows, self._all_reduce)
+        exchange = Exchange(self.sharding, rows, self._all_reduce, leading)
+        can_span = self.sharding.cluster is None  # workers meet only in collectives
+        inputs = program.inputs[:given]
+        return make_plan(program, inputs, rows, self.xla, exchange.units, can_span), exchange
+
+    def _planned(
+        self, program: Program, given: int, rows: int, leading: Sequence[Size] = ()
+    ) -> tuple[Plan, Exchange]:
+        rows = max(rows, 1)
+        plan, exchange = self.draft(program, given, rows, leading)
+        if plan.unsplit and self.gains_by_closing(plan):
+            raise NeedsSizes
+        is_first_shape = self._count_trace(program) == 1
         self.balance = balance_of(plan, rows)
         if cause := cause_of_imbalance(plan, self.balance, self.sharding, rows, is_first_shape):
             warn_unsplit(self.sharding, f"In {self.name}, {cause}")
@@ -153,7 +172,7 @@ class Tracer:
     def finish(self, emitter: Emitter) -> None:
         graph = tf.compat.v1.get_default_graph()
         take_turns(graph, emitter.shards)
-        if self.xla and not self.leaves_ops_apart:
+        if emitter.fuses:
             compile_with_xla(graph)
 
     def _count_trace(self, program: Program) -> int:
@@ -169,9 +188,10 @@ class Tracer:
             )
         if (shapes := next(self._shapes)) == _MANY_SHAPES:
             warnings.warn(
-                f"{self.name} has now been divided anew {_MANY_SHAPES} times. Each new batch shape "
-                "takes that, and so does each new Python value that a call computes with: pad the "
-                "batches to a few sizes, and keep what changes in variables.",
+                f"{self.name} has now been divided anew {_MANY_SHAPES} times. Each new batch size "
+                "takes that. So does each new shape in a direct call, and each new Python value "
+                "that it computes with: pad the batches to a few sizes, and keep what changes in "
+                "variables.",
                 RetraceWarning,
                 stacklevel=2,
             )

@@ -27,6 +27,7 @@ class BackwardPass:
         """The tensors that these nodes take. A need of None is that of a whole op."""
         for node in nodes:
             for split in self._plan.runs[node]:
+                yield from ((value, None) for value in node.measured_on)
                 if split is None:
                     yield from ((value, None) for value in node.inputs)
                     continue
@@ -58,7 +59,7 @@ class BackwardPass:
                 demanded.update(value for value, _ in self.needs([node]))
                 continue
             for value in zeros:
-                emitter.give(value, WHOLE, tf.zeros(value.dims, value.dtype), None)
+                emitter.give(value, WHOLE, tf.zeros(value.shape, value.dtype), None)
             left.append(node)
         emitter.run(chosen[::-1])
         return left[::-1]

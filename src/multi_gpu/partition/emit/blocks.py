@@ -5,15 +5,18 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
 from multi_gpu.partition.emit.exchange import barrier, ordered_sum, rows_of
+from multi_gpu.partition.emit.measures import Measures
 from multi_gpu.partition.ir.layout import (
     COPIES,
+    PRIVATE,
     WHOLE,
     Layout,
     Need,
@@ -23,10 +26,12 @@ from multi_gpu.partition.ir.layout import (
     Sizes,
     Split,
 )
+from multi_gpu.partition.ir.shares import Share
+from multi_gpu.partition.ir.sizes import Open, Size
 from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Value
-from multi_gpu.sharding import Shard
 
 SHARD_SCOPE = "shard_"
+EXCHANGE_SCOPE = "exchange"
 _ADDITIONS = ("Add", "AddV2", "AddN")
 
 
@@ -40,16 +45,42 @@ def scope(name: str, device: str) -> Iterator[None]:
 class BlockEmitter:
     """Emits a plan for shards that need nothing from each other, as in the body of a loop."""
 
-    def __init__(self, plan: Plan, shards: list[Shard]) -> None:
+    def __init__(self, plan: Plan, shards: list[Share], outer: BlockEmitter | None = None) -> None:
         self.plan = plan
-        self.shards = shards
+        self._outer = outer
         self._whole: dict[Value, tf.Tensor] = {}
         self._pieces: dict[tuple[Value, Need, int], tf.Tensor] = {}
+        self._take_on(shards)
+
+    def _take_on(self, shards: list[Share]) -> None:
+        """Have the shards, and the whole ops, measure open sizes on this emitter's tensors."""
+        self._measures = {
+            index: Measures(functools.partial(self._holder, index))
+            for index in (None, *(shard.index for shard in shards))
+        }
+        self.shards = [replace(s, measure=functools.partial(self._measure, s)) for s in shards]
+
+    def _measure(self, shard: Share | None, sizes: Sequence[Size]) -> tf.Tensor:
+        with scope(f"{SHARD_SCOPE}{shard.index}", shard.device) if shard else nullcontext():
+            return self._measures[shard and shard.index].vector(sizes)
+
+    def _holder(self, index: int | None, value: Value, axis: int | None) -> tf.Tensor:
+        others = [Rows(other) for other in range(value.rank) if other != axis]
+        layouts = [WHOLE, COPIES, self.plan.layout(value), *others] if axis is not None else [COPIES]
+        shard = self.shards[0].index if index is None else index
+        keys = [(value, layout, shard) for layout in layouts if layout != Rows(axis or 0)]
+        pieces = [self._pieces[key] for key in keys if key in self._pieces]
+        if value in self._whole and not (pieces and index is not None):
+            return self._whole[value]
+        if pieces or self._outer is None:
+            return pieces[0]
+        return self._outer._holder(shard if len(self.shards) == 1 else index, value, axis)
 
     def fork(self) -> Any:
         """An emitter that goes on from here without leaving its tensors in this one."""
         fork = copy.copy(self)
         fork._whole, fork._pieces = dict(self._whole), dict(self._pieces)
+        fork._take_on(self.shards)
         return fork
 
     def keep_only(self, needs: Iterable[tuple[Value, Need]]) -> list[tf.Tensor]:
@@ -59,7 +90,7 @@ class BlockEmitter:
         """
         held = {(value, need) for value, need, _ in self._pieces}
         held.update((value, None) for value in self._whole)
-        wanted = {pair for pair in needs if not is_constant(pair[0])}
+        wanted = {pair for pair in needs if not (is_constant(pair[0]) or pair[0].is_sizes)}
         missing = {value for value, _ in wanted - held}
         self._whole = {v: t for v, t in self._whole.items() if v in missing or (v, None) in wanted}
         self._pieces = {
@@ -69,11 +100,11 @@ class BlockEmitter:
         }
         return [*self._whole.values(), *self._pieces.values()]
 
-    def give(self, value: Value, layout: Need, tensor: tf.Tensor, shard: Shard | None) -> None:
+    def give(self, value: Value, layout: Need, tensor: tf.Tensor, shard: Share | None) -> None:
         """Record the tensor that holds a value, and pass the known shape on to it."""
-        if not value.is_opaque and value.is_static:
-            divided = isinstance(layout, Rows) and shard is not None
-            tensor.set_shape(Sizes(value.dims, layout.axis).of(shard) if divided else value.shape)  # type: ignore[union-attr, arg-type]
+        if not value.is_opaque and (value.is_static or layout != PRIVATE):
+            if not tensor.shape.is_subtype_of(shape := piece_shape(value, layout, shard)):
+                tensor.set_shape(shape)
         if layout == WHOLE or shard is None:
             self._whole[value] = tensor
         else:
@@ -86,8 +117,11 @@ class BlockEmitter:
                     if node.type != "Const":
                         self._run_whole(node)
                     continue
-                for shard in self.shards:
-                    self._run_split(node, split, shard)
+                self._run_shards(node, split)
+
+    def _run_shards(self, node: Node, split: Split) -> None:
+        for shard in self.shards:
+            self._run_split(node, split, shard)
 
     def _run_whole(self, node: Node) -> None:
         inputs = [self.whole(value) for value in node.inputs]
@@ -98,7 +132,7 @@ class BlockEmitter:
     def _whole_op(self, node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         return copy_node(node, inputs, node.name)
 
-    def _run_split(self, node: Node, split: Split, shard: Shard) -> None:
+    def _run_split(self, node: Node, split: Split, shard: Share) -> None:
         inputs = [self.piece(value, need, shard) for value, need in split.needs(node)]
         name = f"{SHARD_SCOPE}{shard.index}"
         if split.blocks or split.emit:
@@ -112,12 +146,12 @@ class BlockEmitter:
                 self.give(value, layout, tensor, shard)
 
     def _own_op(
-        self, node: Node, split: Split, inputs: list[tf.Tensor], shard: Shard
+        self, node: Node, split: Split, inputs: list[tf.Tensor], shard: Share
     ) -> list[tf.Tensor]:
         """A shard's part of a node that is more than a copy of its op."""
         if split.emit:
             return split.emit(node, inputs, shard)
-        return _emit_blocks(split, node, inputs, shard)
+        return _emit_blocks(self, split, node, inputs, shard)
 
     def whole(self, value: Value) -> tf.Tensor:
         if value not in self._whole:
@@ -127,9 +161,16 @@ class BlockEmitter:
     def _make_whole(self, value: Value) -> tf.Tensor:
         if is_constant(value):
             return constant(value)
+        if value.is_sizes:
+            return self._from_sizes(value, None)
         return self._pieces[value, COPIES, self.shards[0].index]
 
-    def piece(self, value: Value, need: Need, shard: Shard) -> tf.Tensor:
+    def _from_sizes(self, value: Value, shard: Share | None) -> tf.Tensor:
+        assert value.sizes is not None
+        vector = self._measure(shard, list(value.sizes.flat))
+        return tf.cast(vector if value.rank == 1 else tf.reshape(vector, value.shape), value.dtype)
+
+    def piece(self, value: Value, need: Need, shard: Share) -> tf.Tensor:
         key = (value, need, shard.index)
         if need is None:
             return None
@@ -139,25 +180,35 @@ class BlockEmitter:
             self._pieces[key] = self._make_piece(value, need, shard)
         return self._pieces[key]
 
-    def _make_piece(self, value: Value, need: Need, shard: Shard) -> tf.Tensor:
+    def _make_piece(self, value: Value, need: Need, shard: Share) -> tf.Tensor:
         if isinstance(need, Sizes):
             # A Reshape's split lends its output as the operand; any index type will do there.
             dtype = value.dtype if value.dtype == tf.int64 else tf.int32
             with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
-                return tf.constant(need.of(shard), dtype)
+                return tf.cast(shard.measure(need.of(shard)), dtype)
         if isinstance(need, Rows):
             return self._slice(value, need.axis, shard)
         if isinstance(need, Partial) and shard.index > 0:
             # A whole value enters a sum over shards once.
             with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
-                return tf.zeros(value.dims, value.dtype)
+                return tf.zeros(shard.measure(value.dims), value.dtype)
+        if value.is_sizes:
+            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+                return self._from_sizes(value, shard)
         return self._copy(value, shard)
 
-    def _slice(self, value: Value, axis: int, shard: Shard) -> tf.Tensor:
-        return rows_of(value, self.whole(value), axis, shard)
+    def _slice(self, value: Value, axis: int, shard: Share) -> tf.Tensor:
+        return rows_of(value, self.whole(value), axis, shard, shard.measure)
 
-    def _copy(self, value: Value, shard: Shard) -> tf.Tensor:
+    def _copy(self, value: Value, shard: Share) -> tf.Tensor:
         return self.whole(value)
+
+
+def piece_shape(value: Value, layout: Need, shard: Share | None) -> tf.TensorShape:
+    if shard is None or value.is_opaque or not isinstance(layout, Rows):
+        return value.shape
+    sizes = Sizes(value.dims, layout.axis).of(shard)
+    return tf.TensorShape([None if isinstance(size, Open) else size for size in sizes])
 
 
 def under_xla(emit: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
@@ -195,14 +246,14 @@ def copy_node(
 
 
 def _emit_blocks(
-    split: Split, node: Node, inputs: list[tf.Tensor], shard: Shard
+    outer: BlockEmitter, split: Split, node: Node, inputs: list[tf.Tensor], shard: Share
 ) -> list[tf.Tensor]:
     """One shard's own copy of a loop, branch or compiled call."""
     own = len(node.carried) if node.type in LOOPS else int(node.type not in CALLS)
     captured = dict(zip(split.needs(node)[own:], inputs[own:], strict=True))
 
     def run_block(plan: Plan, *parameters: tf.Tensor) -> list[tf.Tensor]:
-        emitter = BlockEmitter(plan, [shard])
+        emitter = BlockEmitter(plan, [shard], outer)
         for value, need in plan.captures:
             emitter.give(value, need, captured[value, need], shard)
         for value, tensor in zip(plan.program.inputs, parameters, strict=True):
@@ -211,7 +262,7 @@ def _emit_blocks(
         results: list[tuple[Value, Layout]] = list(
             zip(plan.program.outputs, plan.results, strict=True)
         )
-        return [emitter.piece(value, layout, shard) for value, layout in results]
+        return [emitter.piece(value, layout, *emitter.shards) for value, layout in results]
 
     runs = [functools.partial(run_block, plan) for plan in split.blocks]
     if node.type in CALLS:
@@ -219,10 +270,7 @@ def _emit_blocks(
     first, second = runs
     if node.type not in LOOPS:
         return node.with_views(tf.nest.flatten(tf.cond(tf.cast(inputs[0], tf.bool), first, second)))
-    shapes = [
-        start.shape if node.outputs[index].is_static else node.outputs[index].shape
-        for index, start in zip(node.carried, inputs, strict=False)
-    ]
+    shapes = [piece_shape(node.outputs[at], split.outputs[at], shard) for at in node.carried]
     finals = tf.while_loop(
         lambda *state: first(*state)[0],
         second,

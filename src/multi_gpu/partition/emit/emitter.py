@@ -1,10 +1,12 @@
 """Emits a plan on several devices: the shards, the whole ops, and the exchanges between them."""
 
 import functools
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from multi_gpu.partition.emit.blocks import (
+    EXCHANGE_SCOPE,
     SHARD_SCOPE,
     BlockEmitter,
     constant,
@@ -14,12 +16,12 @@ from multi_gpu.partition.emit.blocks import (
     under_xla,
 )
 from multi_gpu.partition.emit.exchange import Exchange
+from multi_gpu.partition.emit.schedule import compile_with_xla
+from multi_gpu.partition.emit.spanning import emit_spanning
 from multi_gpu.partition.emit.streams import Streams, has_stream
-from multi_gpu.partition.ir.layout import COPIES, WHOLE, Layout, Partial, Plan, Rows, Split
-from multi_gpu.partition.ir.values import RESERVATION, Node, Value
-from multi_gpu.sharding import Shard
-
-EXCHANGE_SCOPE = "exchange"
+from multi_gpu.partition.ir.layout import COPIES, WHOLE, Layout, Need, Partial, Plan, Rows, Sizes, Split
+from multi_gpu.partition.ir.values import BRANCHES, LOOPS, RESERVATION, Node, Value
+from multi_gpu.partition.ir.shares import Share
 
 
 class Emitter(BlockEmitter):
@@ -29,6 +31,7 @@ class Emitter(BlockEmitter):
         self._exchange = exchange
         self._streams = streams
         self._xla = xla
+        self.fuses = xla  # off for whoever would count the ops that XLA fuses
         self._checks: list[tf.Operation] = []
 
     def feed(self, value: Value, tensor: tf.Tensor, device: str) -> None:
@@ -63,7 +66,7 @@ class Emitter(BlockEmitter):
             with scope(EXCHANGE_SCOPE, sharding.host):
                 return [
                     sharding.cluster.all_gather(tf.ensure_shape(tensor, value.shape))[0]
-                    if value.nbytes
+                    if value.nbytes and value.is_static
                     else tensor
                     for value, tensor in zip(node.outputs, outputs, strict=False)
                 ]
@@ -79,10 +82,29 @@ class Emitter(BlockEmitter):
         return copy_node(node, inputs, node.name)
 
     def _own_op(
-        self, node: Node, split: Split, inputs: list[tf.Tensor], shard: Shard
+        self, node: Node, split: Split, inputs: list[tf.Tensor], shard: Share
     ) -> list[tf.Tensor]:
         emit = functools.partial(super()._own_op, node, split, inputs, shard)
         return under_xla(emit) if self._xla and node.draws and not node.blocks else emit()
+
+    def _run_shards(self, node: Node, split: Split) -> None:
+        if not split.spans:
+            return super()._run_shards(node, split)
+        graph = tf.compat.v1.get_default_graph()
+
+        def inner(plan: Plan, feed: Callable[[BlockEmitter], None]) -> BlockEmitter:
+            feed(emitter := _SpanningEmitter(plan, self, graph))
+            emitter.run(plan.program.nodes)
+            if self.fuses:
+                compile_with_xla(tf.compat.v1.get_default_graph())
+            return emitter
+
+        checks = self._checks_here() if node.has_effects else []
+        with scope(f"{EXCHANGE_SCOPE}/{node.name}", self._exchange.home), tf.control_dependencies(checks):
+            emit_spanning(self, node, split, inner)
+        if any(inner.type == "Assert" for inner in node.walk()):
+            self._checks = [op for op in graph.get_operations() if op.type in (*LOOPS, *BRANCHES)][-1:]
+        return None
 
     def _checks_here(self) -> list[tf.Operation]:
         return [op for op in self._checks if op.graph is tf.compat.v1.get_default_graph()]
@@ -97,8 +119,8 @@ class Emitter(BlockEmitter):
     ) -> list[tf.Tensor]:
         tensors, home = self._held(value, source), home or self._home_of(value)
         with scope(EXCHANGE_SCOPE, home):
-            checks = self._checks_here()
-            return self._exchange.redistribute(value, tensors, source, target, home, checks)
+            exchange = self._exchange.measuring(functools.partial(self._measure, None))
+            return exchange.redistribute(value, tensors, source, target, home, self._checks_here())
 
     def _hand_out(self, value: Value, layout: Layout, tensors: list[tf.Tensor]) -> None:
         for shard, tensor in zip(self.shards, tensors, strict=True):
@@ -111,16 +133,39 @@ class Emitter(BlockEmitter):
         with scope(EXCHANGE_SCOPE, self._exchange.home):
             return super()._make_whole(value)
 
-    def _slice(self, value: Value, axis: int, shard: Shard) -> tf.Tensor:
+    def _slice(self, value: Value, axis: int, shard: Share) -> tf.Tensor:
         self._hand_out(value, Rows(axis), self._moved(value, WHOLE, Rows(axis)))
         return self._pieces[value, Rows(axis), shard.index]
 
-    def _copy(self, value: Value, shard: Shard) -> tf.Tensor:
+    def _copy(self, value: Value, shard: Share) -> tf.Tensor:
         if is_constant(value) and value.nbytes < 1024:
             with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
                 return constant(value)
         self._hand_out(value, WHOLE, self._moved(value, WHOLE, COPIES))
         return self._pieces[value, WHOLE, shard.index]
+
+
+class _SpanningEmitter(Emitter):
+    """For a block that spans the devices. What it takes from outside is moved there, and once."""
+
+    def __init__(self, plan: Plan, outer: Emitter, graph: tf.Graph) -> None:
+        super().__init__(plan, outer._exchange.without_all_reduce(), outer._streams, outer._xla)
+        self.fuses = outer.fuses
+        self._outer: Emitter = outer
+        self._outer_graph = graph
+        self._captured = {value for value, _ in plan.captures if not is_constant(value)}
+
+    def _make_whole(self, value: Value) -> tf.Tensor:
+        if value not in self._captured:
+            return super()._make_whole(value)
+        with self._outer_graph.as_default():
+            return self._outer.whole(value)
+
+    def _make_piece(self, value: Value, need: Need, shard: Share) -> tf.Tensor:
+        if value not in self._captured or isinstance(need, Sizes):
+            return super()._make_piece(value, need, shard)
+        with self._outer_graph.as_default():
+            return self._outer.piece(value, need, self._outer.shards[shard.index])
 
 
 def _with_constants(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

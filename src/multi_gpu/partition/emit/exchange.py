@@ -1,24 +1,30 @@
 """Moving tensors between shards: copies, joins and sums, in one process or across workers."""
 
 import copy
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
 from multi_gpu.devices import gpus_share_a_card
 from multi_gpu.partition.ir.layout import LARGE_BYTES, Held, Layout, Partial, Rows, Sizes
+from multi_gpu.partition.ir.shares import Share, Units
+from multi_gpu.partition.ir.sizes import Open, Size, formula
 from multi_gpu.partition.ir.values import Value
 from multi_gpu.partition.rules.arithmetic import HALF_TYPES
-from multi_gpu.sharding import Shard, Sharding
+from multi_gpu.sharding import Sharding
+
+Measure = Callable[[Sequence[Size]], tf.Tensor]
 
 # What home may receive of one sum before an all-reduce takes over, however many shards send.
 _DIRECT_SUM_BYTES = 3 * LARGE_BYTES
 # Logical CPUs share their memory, and their all-reduce is slower than the way through home.
 FAST_ALL_REDUCE_ON = ("GPU",)
 
+_WIDE_TYPES = (tf.float32, tf.float64)
 _REDUCERS = {
     "Sum": tf.reduce_sum,
     "Max": tf.reduce_max,
@@ -57,16 +63,31 @@ def ordered_sum(terms: Sequence[tf.Tensor]) -> tf.Tensor:
 class Exchange:
     """All that crosses between the devices of one batch's shards. Results arrive on `home`."""
 
-    def __init__(self, sharding: Sharding, rows: int, all_reduce: bool) -> None:
+    def __init__(self, sharding: Sharding, rows: int, all_reduce: bool, leading: Sequence[Size] = ()) -> None:
+        """`leading` are the batch's leading sizes, if they are not just its rows."""
         self.sharding = sharding
-        self.shards = shards = sharding.split(rows)
-        self.local = sharding.local(shards)
+        plain = sharding.split(rows)
+        self.units = Units(tuple(leading) or (rows,), len(plain))
+        self.shards = shards = [Share(**vars(shard), units=self.units) for shard in plain]
+        self.local = [shard for shard in shards if shard.worker == sharding.rank]
+        self._measure: Measure = tf.constant
         self.home = sharding.devices[0]
         self._host = sharding.host
         self._devices = tuple(dict.fromkeys(shard.device for shard in self.local))
         self._cluster = sharding.cluster if len(self.local) < len(shards) else None
         self._any_order = all_reduce and sharding.fixed_shards is None
         self._between_workers: list[tf.Tensor] = []
+
+    def measuring(self, measure: Measure) -> "Exchange":
+        exchange = copy.copy(self)
+        exchange._measure = measure
+        return exchange
+
+    def without_all_reduce(self) -> "Exchange":
+        """For loops and branches, whose turns could overtake each other in a collective."""
+        exchange = copy.copy(self)
+        exchange._any_order = False
+        return exchange
 
     @property
     def shares_statistics(self) -> bool:
@@ -152,9 +173,9 @@ class Exchange:
                 tensor = copies[device]
         return copies
 
-    def _rows(self, value: Value, tensor: tf.Tensor, axis: int, shard: Shard) -> tf.Tensor:
+    def _rows(self, value: Value, tensor: tf.Tensor, axis: int, shard: Share) -> tf.Tensor:
         with tf.device(self.home):
-            piece = rows_of(value, tensor, axis, shard)
+            piece = rows_of(value, tensor, axis, shard, self._measure)
         return _on(shard.device, piece)
 
     def join(self, value: Value, axis: int, pieces: list[tf.Tensor]) -> tf.Tensor:
@@ -168,13 +189,14 @@ class Exchange:
     ) -> tf.Tensor:
         """The tensor that the partial results stand for."""
         with tf.device(self.home):
-            return finished(self._total(value, layout, pieces, checks), layout, value)
+            return finished(self._total(value, layout, pieces, checks), layout, value, self._measure)
 
     def _total(
         self, value: Value, layout: Partial, pieces: list[tf.Tensor], checks: Sequence[tf.Operation]
     ) -> tf.Tensor:
         large_sum = layout.reduction == "Sum" and self.is_large_sum(value.nbytes)
-        if large_sum and self._any_order and value.dtype in (tf.float32, tf.float64):
+        # A collective keeps to the shape that it first had.
+        if large_sum and self._any_order and value.is_static and value.dtype in _WIDE_TYPES:
             if self._cluster is not None:
                 total = self._sum_in_order(pieces, self._devices[0])
                 self._between_workers[:] = [self._cluster.all_reduce(total, self._between_workers)]
@@ -183,14 +205,15 @@ class Exchange:
             if self._has_all_reduce and self.sharding.owners is None:
                 return self._all_reduce(pieces, checks)[0]
         pieces = self._from_all_workers(pieces, [value.dims] * len(self.shards))
-        if large_sum:
-            return self._sum_in_order(pieces, self.home)
+        # With fixed shards, an open size must have no say in the order of additions.
+        if large_sum or (layout.reduction == "Sum" and self.sharding.fixed_shards and value.rank):
+            return self._sum_in_order(pieces, self.home, is_direct=not large_sum)
         return _REDUCERS[layout.reduction](_widened(tf.stack(pieces)), axis=0)
 
-    def _sum_in_order(self, pieces: list[tf.Tensor], home: str) -> tf.Tensor:
+    def _sum_in_order(self, pieces: list[tf.Tensor], home: str, is_direct: bool = False) -> tf.Tensor:
         """Add the shards last to first: on `home`, or passing the total from device to device."""
         devices = [shard.device for shard in self.local]
-        is_direct = self.sharding.owners is not None and len(pieces) == len(self._devices)
+        is_direct |= self.sharding.owners is not None and len(pieces) == len(self._devices)
         if is_direct or len(pieces) > len(devices):
             devices = [home] * len(pieces)
         total = None
@@ -220,25 +243,27 @@ class Exchange:
         return totals
 
     def _from_all_workers(
-        self, pieces: list[tf.Tensor], shapes: Sequence[Sequence[int]]
+        self, pieces: list[tf.Tensor], shapes: Sequence[Sequence[Size]]
     ) -> list[tf.Tensor]:
         """Every shard's piece, given this worker's."""
         if self._cluster is None:
             return pieces
-        sizes: list[list[int]] = [[] for _ in range(self._cluster.size)]
+        sizes: list[list[Size]] = [[] for _ in range(self._cluster.size)]
         for shard, shape in zip(self.shards, shapes, strict=True):
             sizes[shard.worker].append(math.prod(shape))
-        longest = max(map(sum, sizes))
+        longest = functools.reduce(functools.partial(formula, "max"), map(sum, sizes))
         with tf.device(self._host):
             flat = [tf.reshape(barrier(piece), [-1]) for piece in pieces]
             if padding := longest - sum(sizes[self._cluster.rank]):
-                flat.append(tf.zeros([padding], pieces[0].dtype))
-            gathered = tf.reshape(self._cluster.all_gather(tf.concat(flat, 0)), [-1])
+                flat.append(tf.zeros(self._measure([padding]), pieces[0].dtype))
+            mine = tf.concat(flat, 0)
+            mine.set_shape([None if isinstance(longest, Open) else longest])
+            gathered = tf.reshape(self._cluster.all_gather(mine), [-1])
             lengths = [length for own in sizes for length in (*own, longest - sum(own))]
-            parts = tf.split(gathered, lengths)
+            parts = tf.split(gathered, self._measure(lengths))
             # Each worker's pieces are followed by its padding.
             return [
-                tf.reshape(parts[shard.index + shard.worker], shape)
+                tf.reshape(parts[shard.index + shard.worker], self._measure(shape))
                 for shard, shape in zip(self.shards, shapes, strict=True)
             ]
 
@@ -248,13 +273,17 @@ def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
         return barrier(tensor)
 
 
-def rows_of(value: Value, tensor: tf.Tensor, axis: int, shard: Shard) -> tf.Tensor:
-    begin = [shard.offset_in(size) * (index == axis) for index, size in enumerate(value.dims)]
-    return tf.slice(tensor, begin, Sizes(value.dims, axis).of(shard))
+def rows_of(value: Value, tensor: tf.Tensor, axis: int, shard: Share, measure: Measure) -> tf.Tensor:
+    size, axes = value.dims[axis], range(value.rank)
+    begin = [shard.offset_in(size) if index == axis else 0 for index in axes]
+    length = [shard.share_of(size) if index == axis else -1 for index in axes]
+    return tf.slice(tensor, measure(begin), measure(length))
 
 
-def finished(total: tf.Tensor, layout: Partial, value: Value) -> tf.Tensor:
-    if layout.divisor is not None:
+def finished(total: tf.Tensor, layout: Partial, value: Value, measure: Measure) -> tf.Tensor:
+    if isinstance(layout.divisor, Open):
+        total = total / tf.cast(measure([layout.divisor])[0], total.dtype)
+    elif layout.divisor is not None:
         total = total / layout.divisor
     return barrier(tf.cast(total, value.dtype))
 

@@ -2,12 +2,12 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.emit.blocks import SHARD_SCOPE
-from multi_gpu.partition.emit.emitter import EXCHANGE_SCOPE
+from multi_gpu.partition.emit.blocks import EXCHANGE_SCOPE, SHARD_SCOPE
 from multi_gpu.partition.emit.exchange import barrier
 from multi_gpu.sharding import Shard
 
@@ -29,7 +29,7 @@ def _state_order(ops: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operatio
     return earlier
 
 
-def take_turns(graph: tf.Graph, shards: list[Shard]) -> None:
+def take_turns(graph: tf.Graph, shards: Sequence[Shard]) -> None:
     """Make shards on one device run one after another, so that they share the memory.
 
     An op's stage counts the exchanges between it and the end of the step. Turns are taken within

@@ -17,7 +17,7 @@ from multi_gpu.partition.ir.layout import COPIES, SUM, WHOLE, Held, Layout, Part
 from multi_gpu.partition.ir.values import BRANCHES, CALLS, Node, Value
 from multi_gpu.partition.plan.homes import homes_near
 from multi_gpu.partition.plan.routes import plan_routes, with_updates_last
-from multi_gpu.sharding import Shard
+from multi_gpu.partition.ir.shares import Share
 
 
 class StepEmitter(Emitter):
@@ -51,7 +51,7 @@ class StepEmitter(Emitter):
         """Bind an input to this worker's part of it. The other parts come only if needed."""
         host, rows = self._sharding.host, Rows(0)
         stays = self.plan.layout(value) == rows and self._sharding.divides_workers_evenly(
-            value.dims[0]
+            value.shape[0]
         )
         with scope(EXCHANGE_SCOPE, host):
             target = rows if stays else WHOLE
@@ -122,7 +122,7 @@ class StepEmitter(Emitter):
             with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
                 parts = unpacked(total, [value.shape for value in values])
                 for value, layout, part in zip(values, layouts, parts, strict=True):
-                    self._pieces[value, WHOLE, shard.index] = finished(part, layout, value)
+                    self._pieces[value, WHOLE, shard.index] = finished(part, layout, value, shard.measure)
 
     def _fetch_late_sums(self, wanted: Value) -> None:
         values, home = self._take_ready(self._late, wanted), self._home_of(wanted)
@@ -152,7 +152,7 @@ class StepEmitter(Emitter):
             return self.piece(value, WHOLE, near)
         return super()._make_whole(value)
 
-    def _copy(self, value: Value, shard: Shard) -> tf.Tensor:
+    def _copy(self, value: Value, shard: Share) -> tf.Tensor:
         node, routes = value.node, self._routes
         if value in self._statistics:
             self._all_reduce(self._take_ready(self._statistics, value))

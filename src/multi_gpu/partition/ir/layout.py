@@ -6,8 +6,9 @@ from enum import Enum
 
 import tensorflow as tf
 
+from multi_gpu.partition.ir.shares import Share
+from multi_gpu.partition.ir.sizes import Size
 from multi_gpu.partition.ir.values import Node, Program, Value
-from multi_gpu.sharding import Shard
 
 # Below this, a transfer's latency counts for more than its bytes.
 LARGE_BYTES = 16 * 1024
@@ -32,17 +33,17 @@ class Partial:
     """Each shard holds a term; the tensor is their `reduction`, divided by `divisor`."""
 
     reduction: str = "Sum"
-    divisor: int | None = None
+    divisor: Size | None = None
 
 
 @dataclass(frozen=True)
 class Sizes:
     """An operand that states sizes. A shard gets `sizes`, with its share at `axis`."""
 
-    sizes: tuple[int, ...]
+    sizes: tuple[Size, ...]
     axis: int
 
-    def of(self, shard: Shard) -> list[int]:
+    def of(self, shard: Share) -> list[Size]:
         return [
             shard.share_of(size) if axis == self.axis else size
             for axis, size in enumerate(self.sizes)
@@ -52,7 +53,7 @@ class Sizes:
 Layout = Held | Rows | Partial
 # None stands for an operand that the split's own `emit` does without.
 Need = Layout | Sizes | None
-Emit = Callable[[Node, list[tf.Tensor], Shard], list[tf.Tensor]]
+Emit = Callable[[Node, list[tf.Tensor], Share], list[tf.Tensor]]
 
 WHOLE, COPIES, PRIVATE = Held.WHOLE, Held.COPIES, Held.PRIVATE
 SUM = Partial()
@@ -69,6 +70,12 @@ class Split:
     blocks: tuple["Plan", ...] = ()
     # Whether it is right for a batch of so many rows, given that they divide the split axes.
     holds_for: Callable[[int], bool] = lambda rows: True
+    # Whether the op itself requires the split axes to have one size, known to be the same or not.
+    has_one_size: bool = False
+    # Whether it is right to cut the split axes at other places, as a selection and its source are.
+    cuts_differ: bool = False
+    # Whether its blocks run once over all devices, so that the shards can meet inside them.
+    spans: bool = False
 
     def needs(self, node: Node) -> list[tuple[Value, Need]]:
         operands = node.inputs if self.operands is None else self.operands

@@ -14,6 +14,7 @@ import tensorflow as tf
 from multi_gpu.compat import graphs
 from multi_gpu.compat.op_types import BRANCHES as BRANCHES
 from multi_gpu.compat.op_types import LOOPS as LOOPS
+from multi_gpu.partition.ir.sizes import Open, Size, Unknown, typical, unknowns_in
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 # The type of a node that gives the key and counter from which a raw `tf.random` op draws next.
@@ -22,17 +23,20 @@ _SAMPLERS = ("Multinomial", "TruncatedNormal", "TruncatedNormalV2", "Shuffle")
 _INDEX_TYPES = (tf.int32, tf.int64, tf.bool)
 _SMALL_SIZE = 64
 
+# A shape, with None where nothing is known of a size.
+Outline = tuple[Size | None, ...]
+
 
 class Contents(NamedTuple):
     """What is known of a tensor list."""
 
-    length: int | None = None
+    length: Size | None = None
     # The shapes of the elements that have been put in. None stands for any shape.
-    shapes: frozenset[tuple[int, ...] | None] = frozenset([None])
+    shapes: frozenset[Outline | None] = frozenset([None])
     # The element shape that the list was made with, as TensorFlow writes it: -1 where it is open.
     declared: list[int] | int | None = None
 
-    def adding(self, dims: tuple[int, ...] | None) -> Contents:
+    def adding(self, dims: Outline | None) -> Contents:
         return self._replace(shapes=self.shapes | {dims})
 
     def either(self, other: Contents) -> Contents:
@@ -41,8 +45,8 @@ class Contents(NamedTuple):
         return Contents(length, self.shapes | other.shapes, declared)
 
     @property
-    def element_shape(self) -> tf.TensorShape:
-        return tf.TensorShape(next(iter(self.shapes)) if len(self.shapes) == 1 else None)
+    def element(self) -> Outline | None:
+        return next(iter(self.shapes)) if len(self.shapes) == 1 else None
 
 
 @dataclass(eq=False)
@@ -62,6 +66,10 @@ class Value:
     by_branch: tuple[Value, ...] = ()
     # For a table: whether every device is to keep a copy and look its own rows up.
     is_kept_everywhere: bool = False
+    # What is known of the axes that `shape` leaves open.
+    open_sizes: dict[int, Open] = field(default_factory=dict)
+    # For a few integers that follow from shapes: each as a Size, or None. Without a node, all do.
+    sizes: np.ndarray | None = None
 
     @property
     def dtype(self) -> tf.DType:
@@ -81,8 +89,40 @@ class Value:
         return self.dtype in _INDEX_TYPES
 
     @property
-    def dims(self) -> tuple[int, ...]:
-        return tuple(self.shape.as_list())
+    def dims(self) -> tuple[Size, ...]:
+        """A size of which nothing is known becomes an unknown of its own."""
+        dims = list(self.shape)
+        for axis, size in enumerate(dims):
+            if size is None:
+                if axis not in self.open_sizes:
+                    self.open_sizes[axis] = Open(1, (Unknown(self, axis),))
+                dims[axis] = self.open_sizes[axis]
+        return tuple(dims)
+
+    @property
+    def outline(self) -> Outline | None:
+        if self.rank is None:
+            return None
+        return tuple(self.open_sizes.get(a) if s is None else s for a, s in enumerate(self.shape))
+
+    @property
+    def entries(self) -> np.ndarray | None:
+        """The elements of a small integer tensor, each a Size or None."""
+        if self.sizes is not None or not (self.dtype.is_integer and self.is_small):
+            return self.sizes
+        known = self.constant
+        return np.full(self.shape, None) if known is None else np.asarray(known).astype(object)
+
+    @property
+    def is_sizes(self) -> bool:
+        """Whether it is made from its `sizes` wherever it is needed."""
+        return self.sizes is not None and self.node is None
+
+    @property
+    def measured_on(self) -> list[Value]:
+        """The values whose shapes give this one's open sizes, and the sizes that it holds."""
+        held = () if self.sizes is None else self.sizes.flat
+        return [unknown.value for unknown in unknowns_in([*self.open_sizes.values(), *held])]
 
     @property
     def rank(self) -> int:
@@ -90,15 +130,15 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        """The size in memory, or 0 where it is not known."""
-        known = self.is_static and not self.is_opaque and self.dtype != tf.string
-        return math.prod(self.dims) * self.dtype.size if known else 0
+        """The size in memory for typical open sizes, or 0 where not even that is known."""
+        known = self.rank is not None and not self.is_opaque and self.dtype != tf.string
+        return typical(math.prod(self.dims)) * self.dtype.size if known else 0
 
     @property
     def is_small(self) -> bool:
         """Whether it is numbers, and no more of them than a shape or a list of axes takes."""
         is_numbers = self.dtype.is_numeric or self.dtype.is_bool
-        return is_numbers and self.is_static and math.prod(self.dims) <= _SMALL_SIZE
+        return is_numbers and self.is_static and self.shape.num_elements() <= _SMALL_SIZE
 
     def in_branch(self, condition: Value, branch: int) -> Value:
         """This value as a branch sees it, which knows the way that `condition` went."""
@@ -109,6 +149,31 @@ class Value:
         """Add what `shape` says. Shapes clash only in a branch or loop that is never entered."""
         if self.shape.is_compatible_with(shape):
             self.shape = self.shape.merge_with(shape)
+
+    def learn(self, outline: Sequence[Size | None] | None) -> None:
+        if outline is not None and not self.is_static and self.rank in (None, len(outline)):
+            self.narrow(tf.TensorShape([None if isinstance(s, Open) else s for s in outline]))
+            pairs = enumerate(zip(outline, self.shape, strict=False)) if self.rank else ()
+            self.open_sizes |= {a: s for a, (s, n) in pairs if isinstance(s, Open) and n is None}
+
+    def like(self, source: tf.Tensor | None = None, node: Node | None = None) -> Value:
+        """Another value, of which all that holds of this one's shape and contents holds."""
+        source = self.source if source is None else source
+        return Value(
+            source,
+            self.shape,
+            node,
+            item=self.item,
+            contents=self.contents,
+            open_sizes=dict(self.open_sizes),
+        )
+
+    def widen(self, other: Value) -> None:
+        """Keep only what holds of `other` too."""
+        self.shape = self.shape.most_specific_compatible_shape(other.shape)
+        theirs = other.open_sizes if self.rank is not None else {}
+        self.open_sizes = dict(self.open_sizes.items() & theirs.items())
+        self.contents = self.contents.either(other.contents)
 
     @cached_property
     def constant(self) -> np.ndarray | None:
@@ -154,6 +219,14 @@ class Node:
         for block in self.blocks:
             for node in block.nodes:
                 yield from node.walk()
+
+    @property
+    def measured_on(self) -> list[Value]:
+        """The values that must have been computed for this node's sizes to be known."""
+        ends = (value for block in self.blocks for value in (*block.inputs, *block.outputs))
+        values = (*self.inputs, *self.outputs, *ends)
+        inner = (v for block in self.blocks for node in block.nodes for v in node.measured_on)
+        return list(dict.fromkeys([*(v for value in values for v in value.measured_on), *inner]))
 
     @cached_property
     def is_stateful(self) -> bool:

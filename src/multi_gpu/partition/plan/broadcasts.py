@@ -4,9 +4,11 @@ TensorFlow tiles a mean's gradient to the size of the mean's input, and only the
 batch norm, that is a third of all passes over the activations. The numbers are the same without.
 """
 
-import numpy as np
+import itertools
+
 import tensorflow as tf
 
+from multi_gpu.partition.ir.sizes import broadcast
 from multi_gpu.partition.ir.values import Node, Program, Value
 
 # AddN does not broadcast, but it is emitted as additions that do.
@@ -26,13 +28,15 @@ def _defer(node: Node) -> list[Node]:
         return []
     output = node.outputs[0]
     operands = list(map(_compact, node.inputs))
-    dims = np.broadcast_shapes(*(value.dims for value in operands))
+    from_the_right = itertools.zip_longest(*(value.dims[::-1] for value in operands), fillvalue=1)
+    dims = tuple(map(broadcast, from_the_right))[::-1]
     if dims == output.dims:
         node.inputs = operands
         return []
     for value, operand in zip(node.inputs, operands, strict=True):
         if value.node and (operand.dims, value.dims) == (dims, output.dims):
-            compact = Value(output.source, tf.TensorShape(dims), node)
+            compact = Value(output.source, tf.TensorShape(None), node)
+            compact.learn(dims)
             node.inputs, node.outputs = operands, [compact]
             inputs = [compact, value.node.inputs[1]]
             output.node = Node(value.node.op, f"{node.name}/broadcast", inputs, [output])
@@ -53,7 +57,7 @@ def _compact(value: Value) -> Value:
     if node is None or node.type not in ("Tile", "BroadcastTo") or node.is_checked:
         return value
     source = node.inputs[0]
-    if not source.is_static:
+    if source.rank is None:
         return value
     sizes = zip(reversed(source.dims), reversed(value.dims), strict=False)
     return source if all(before in (1, after) for before, after in sizes) else value

@@ -26,11 +26,16 @@ from multi_gpu.partition.ir.layout import (
     Sizes,
     Split,
 )
+from multi_gpu.partition.ir.shares import Units, selection_of
+from multi_gpu.partition.ir.sizes import Open, Size, unknowns_in
 from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Program, Value
-from multi_gpu.partition.ir.work import heavy_work_and_its_sources, is_heavy
+from multi_gpu.partition.ir.work import heavy_work_and_its_sources, is_heavy, is_product
 from multi_gpu.partition.plan.sums import is_product_of, shrinking_sums, terms_of
 from multi_gpu.partition.rules import splits_of
 from multi_gpu.partition.rules.draws import divides_under_xla
+
+
+_LARGE_TABLE_BYTES = 2**22
 
 
 class _MustRunWhole(Exception):
@@ -38,38 +43,59 @@ class _MustRunWhole(Exception):
         self.node = node
 
 
-def make_plan(program: Program, batch_inputs: Sequence[Value], rows: int, xla: bool) -> Plan:
+def make_plan(
+    program: Program,
+    batch_inputs: Sequence[Value],
+    rows: int,
+    xla: bool,
+    units: Units | None = None,
+    can_span: bool = False,
+) -> Plan:
     """Plan a program whose `batch_inputs` hold `rows` rows, with all its outputs whole."""
-    keep_whole: set[Node] = set()
+    context = _Context(units or Units((rows,)), xla, can_span)
     while True:
-        planner = _Planner(program, _Context(rows, xla, keep_whole), outer=None)
+        context.splits.clear()
+        planner = _Planner(program, context, outer=None)
         for value in batch_inputs:
             planner.row_like.add(value)
-            if planner.fits(value, Rows(0)) and not value.is_opaque:
-                planner.plan.layouts[value] = Rows(0)
+            planner.from_rows.add(value)
+            if not value.is_opaque and planner.fits(value, Rows(0)):
+                if context.units.of(value.dims[0]) == context.units.leading[0]:
+                    planner.plan.layouts[value] = Rows(0)
         try:
             planner.assign_layouts()
-            return planner.trace_demands([WHOLE] * len(program.outputs))
+            plan = planner.trace_demands([WHOLE] * len(program.outputs))
         except _MustRunWhole as failure:
-            assert failure.node is not None and failure.node not in keep_whole
-            keep_whole.add(failure.node)
+            assert failure.node is not None and failure.node not in context.keep_whole
+            context.keep_whole.add(failure.node)
+            continue
+        if not (left := planner.products_left_whole() - context.spread):
+            return plan
+        context.spread |= left
 
 
 @dataclass
 class _Context:
-    rows: int
+    units: Units
     xla: bool
-    keep_whole: set[Node]
+    can_span: bool
+    keep_whole: set[Node] = field(default_factory=set)
+    # Products that are divided on any axis, as they work on what was made of the rows.
+    spread: set[Node] = field(default_factory=set)
     splits: dict[Node, list[Split]] = field(default_factory=dict)
 
 
 class _Planner:
-    """Plans one program. With `outer` it is a block, which each shard must run on its own."""
+    """Plans one program. With `outer` it is a block, whose shards can meet only if it `spans`."""
 
-    def __init__(self, program: Program, context: _Context, outer: _Planner | None) -> None:
+    def __init__(
+        self, program: Program, context: _Context, outer: _Planner | None, spans: bool = True
+    ) -> None:
         self.plan = Plan(program, {})
         self.context = context
         self.outer = outer
+        self.spans = spans
+        self.from_rows: set[Value] = set()
         self.is_compiled: bool = outer.is_compiled if outer else context.xla
         # Whole values that hold rows all the same, so that heavy work on them is worth splitting.
         self.row_like: set[Value] = set()
@@ -95,12 +121,28 @@ class _Planner:
             return False
         if isinstance(layout, Partial):
             return True
-        return layout.axis < value.rank and value.dims[layout.axis] % self.context.rows == 0
+        if layout.axis >= value.rank:
+            return False
+        unit = self.context.units.of(value.dims[layout.axis])
+        return isinstance(unit, Open) or unit >= self.context.units.shards
 
     def _is_usable(self, node: Node, split: Split) -> bool:
         pairs = [*split.needs(node), *zip(node.outputs, split.outputs, strict=True)]
-        fits = all(self.fits(value, layout) for value, layout in pairs)
-        return fits and split.holds_for(self.context.rows)
+        if not all(self.fits(value, layout) for value, layout in pairs):
+            return False
+        units, rows = self.context.units, self.context.units.leading[0]
+        cut = [v.dims[at.axis] for v, at in pairs if isinstance(at, Rows) and not v.is_opaque]
+        stated = [size for _, need in pairs if isinstance(need, Sizes) for size in need.sizes]
+        if any(unknown.value.node is node for unknown in unknowns_in([*cut, *stated])):
+            return False  # only the op's whole result would tell
+        cuts_agree = len(set(map(units.of, cut))) < 2 or split.cuts_differ or bool(split.blocks)
+        if not (cuts_agree or (split.has_one_size and all(map(units.is_even, cut)))):
+            return False
+        # A sum over shards is as large as the table, where a whole op takes only the rows used.
+        is_update = node.type == "UnsortedSegmentSum" and node not in self._before_heavy_work
+        if is_update and split.outputs == [SUM] and node.outputs[0].nbytes > _LARGE_TABLE_BYTES:
+            return False
+        return split.holds_for(0 if isinstance(rows, Open) else rows)
 
     def _splits(self, node: Node) -> list[Split]:
         context = self.context
@@ -115,6 +157,8 @@ class _Planner:
     def assign_layouts(self) -> None:
         for node in self.plan.program.nodes:
             split = self._split_blocks(node) if node.blocks else self._choose(node)
+            if not self.from_rows.isdisjoint(node.inputs):
+                self.from_rows.update(node.outputs)
             if split is not None:
                 self._chosen[node] = split
                 self.plan.layouts.update(zip(node.outputs, split.outputs, strict=True))
@@ -125,21 +169,40 @@ class _Planner:
         return value in self.row_like or isinstance(self.layout(value), Rows)
 
     def _could_hold_rows(self, value: Value) -> bool:
-        rows = self.context.rows
-        return value.is_opaque or not value.is_static or any(d % rows == 0 for d in value.dims)
+        return value.is_opaque or not value.is_static or any(map(self._counts_rows, value.dims))
+
+    def _counts_rows(self, size: Size) -> bool:
+        unit = self.context.units.of(size)
+        return unit in self.context.units.leading or selection_of(unit) is not None
+
+    def products_left_whole(self) -> set[Node]:
+        """Those between the rows' own work, as an expert's are. The optimizer's come after it."""
+        return {
+            node
+            for node, runs in self.plan.runs.items()
+            if None in runs and is_product(node.type) and node not in self.plan.tail
+            if self.context.units.shards > 1 and not self.from_rows.isdisjoint(node.inputs)
+        }
 
     def _choose(self, node: Node) -> Split | None:
         if any(_is_per_shard(self.layout(value)) for value in node.inputs):
             scored = [(self._agreement(node, split), split) for split in self._splits(node)]
             score, best = max(scored, key=lambda pair: pair[0], default=(0, None))
-            return best if score else None
-        if node in self._before_heavy_work:
+            if score or not (is_product(node.type) or node.type == "GatherV2"):
+                return best if score else None
+        if node in self._before_heavy_work and not any(v.is_opaque for v in node.inputs):
             for split in self._splits(node):
-                if any(
-                    value in self.row_like and need == Rows(0) for value, need in split.needs(node)
-                ) and not any(value.is_opaque for value in node.inputs):
+                if any(self._is_worth_dividing(node, *pair) for pair in split.needs(node)):
                     return split
         return self._pass_partial_sums(node)
+
+    def _is_worth_dividing(self, node: Node, value: Value, need: Need) -> bool:
+        if node in self.context.spread:
+            return isinstance(need, Rows) and value in self.from_rows
+        if value not in self.row_like or need != Rows(0):
+            return False
+        is_costly = is_product(node.type) or node.type == "GatherV2"
+        return self._counts_rows(value.dims[0]) or (is_costly and isinstance(value.dims[0], Open))
 
     def _agreement(self, node: Node, split: Split) -> int:
         """How much of its input a split can use where it already is."""
@@ -170,48 +233,59 @@ class _Planner:
         return split if self._is_usable(node, split) else None
 
     def _split_blocks(self, node: Node) -> Split | None:
-        """Give each shard its own copy of a loop, branch or call, if the copies need not meet."""
-        if node.is_stateful or node.is_checked or node in self.context.keep_whole:
+        """Give each shard its own copy of a loop, branch or call, or else let one span them all."""
+        if node.is_checked or node in self.context.keep_whole:
             return None
+        # Only a whole loop or branch is sure to be compiled.
+        is_copyable = node.type in CALLS or not (self.context.xla and node.draws)
+        if is_copyable and not node.is_stateful and (split := self._try_blocks(node, spans=False)):
+            return split
+        can_span = self.spans and self.context.can_span and node.type not in CALLS
+        if can_span and is_heavy(node) and any(map(self._holds_rows, node.inputs)):
+            split = self._try_blocks(node, spans=True) if _keeps_state_in_variables(node) else None
+            runs = (item for block in (split.blocks if split else ()) for item in block.runs.items())
+            return split if any(is_heavy(inner) and any(each) for inner, each in runs) else None
+        return None
+
+    def _try_blocks(self, node: Node, spans: bool) -> Split | None:
         try:
             if node.type in CALLS:
                 split = self._split_call(node)
-            elif self.context.xla and node.draws:  # only a whole one is sure to be compiled
-                return None
             else:
-                split = self._split_loop(node) if node.type in LOOPS else self._split_branch(node)
+                split = (self._split_loop if node.type in LOOPS else self._split_branch)(node, spans)
         except _MustRunWhole:
             return None
         for block in split.blocks:
             assert split.operands is not None
             split.operands += [value for value, _ in block.captures]
             split.inputs += [need for _, need in block.captures]
-        divides = any(isinstance(need, Rows) for need in split.inputs)
+        split.spans = spans
+        split.outputs = split.outputs if spans else list(map(_per_shard, split.outputs))
+        divides = spans or any(isinstance(need, Rows) for need in split.inputs)
         return split if divides and self._is_usable(node, split) else None
 
     def _block(
-        self, program: Program, parameters: Sequence[Layout] = (), is_compiled: bool = False
+        self, program: Program, spans: bool, given: Sequence[Layout] = (), is_compiled: bool = False
     ) -> _Planner:
-        planner = _Planner(program, self.context, outer=self)
+        planner = _Planner(program, self.context, self, spans)
         planner.is_compiled |= is_compiled
-        planner.plan.layouts.update(zip(program.inputs, parameters, strict=True))
-        planner.row_like = set(self.row_like)
+        planner.plan.layouts.update(zip(program.inputs, given, strict=True))
+        planner.row_like = self.row_like | set(program.inputs if spans else ())
         planner.assign_layouts()
         return planner
 
     def _split_call(self, node: Node) -> Split:
-        planner = self._block(node.blocks[0], is_compiled=True)
+        planner = self._block(node.blocks[0], spans=False, is_compiled=True)
         results = list(map(planner.layout, node.blocks[0].outputs))
-        by_index = dict(zip(node.carried, results, strict=True))
-        outputs = [_per_shard(by_index.get(index, WHOLE)) for index in range(len(node.outputs))]
-        return Split([], outputs, operands=[], blocks=(planner.trace_demands(results),))
+        blocks = (planner.trace_demands(results),)
+        return Split([], _at_carried(node, results), operands=[], blocks=blocks)
 
-    def _split_loop(self, node: Node) -> Split:
+    def _split_loop(self, node: Node, spans: bool) -> Split:
         condition, body = node.blocks
         starts = [node.inputs[index] for index in node.carried]
         carried = [_divided([self.layout(value)], Rows) for value in starts]
         while True:  # a state that starts whole may be divided after one turn
-            planner = self._block(body, carried)
+            planner = self._block(body, spans, carried)
             after = [
                 _divided([before, planner.layout(value)], Rows | Partial)
                 for before, value in zip(carried, body.outputs, strict=True)
@@ -220,18 +294,17 @@ class _Planner:
                 break
             carried = after
         blocks = (
-            self._block(condition, carried).trace_demands([WHOLE]),
+            self._block(condition, spans, carried).trace_demands([WHOLE]),
             planner.trace_demands(carried),
         )
-        by_index = dict(zip(node.carried, carried, strict=True))
-        outputs = [_per_shard(by_index.get(index, WHOLE)) for index in range(len(node.outputs))]
-        return Split(list(carried), outputs, operands=starts, blocks=blocks)
+        return Split(list(carried), _at_carried(node, carried), operands=starts, blocks=blocks)
 
-    def _split_branch(self, node: Node) -> Split:
-        planners = [self._block(program) for program in node.blocks]
+    def _split_branch(self, node: Node, spans: bool) -> Split:
+        planners = [self._block(program, spans) for program in node.blocks]
         results: list[list[Layout]] = []  # for each of the op's outputs, its layout in each branch
         for index, output in enumerate(node.outputs[: len(node.op.outputs)]):
             own = [planner.layout(planner.plan.program.outputs[index]) for planner in planners]
+            own = [WHOLE if layout == COPIES else layout for layout in own]
             # In a loop, the gradient gets the optional from a list and not branch by branch.
             is_seen_by_branch = output.by_branch and self.outer is None
             results.append(own if is_seen_by_branch else [_divided(own, Rows | Partial)] * 2)
@@ -240,11 +313,10 @@ class _Planner:
             for index, planner in enumerate(planners)
         )
         outputs = [one if one == other else PRIVATE for one, other in results]
-        for output, layouts in zip(node.outputs, results, strict=False):
-            outputs += layouts if output.by_branch else []
-        return Split(
-            [WHOLE], list(map(_per_shard, outputs)), operands=node.inputs[:1], blocks=blocks
-        )
+        for output, (one, other) in zip(node.outputs, results, strict=False):
+            views = [one, other] if one == other else [_per_shard(one), _per_shard(other)]
+            outputs += views if output.by_branch else []
+        return Split([WHOLE], outputs, operands=node.inputs[:1], blocks=blocks)
 
     def trace_demands(self, results: list[Layout]) -> Plan:
         """Walk back from the results, and keep only the runs that something needs."""
@@ -254,13 +326,17 @@ class _Planner:
         for value, layout in zip(plan.program.outputs, results, strict=True):
             demands[value][layout] = None
         before_shards: set[Value] = set()
+        measured = {source for value in plan.program.outputs for source in value.measured_on}
         for node in reversed(plan.program.nodes):
+            for value in measured.intersection(node.outputs):
+                demands[value] = demands[value] or {self.layout(value): None}
             runs = [
                 self._run_for(node, index, need, user)
                 for index, value in enumerate(node.outputs)
                 for need, user in demands.get(value, {}).items()
             ]
-            plan.runs[node] = list(dict.fromkeys([None] if node.has_effects else runs))
+            plan.runs[node] = list(dict.fromkeys([self._chosen.get(node)] if node.has_effects else runs))
+            measured.update(node.measured_on if plan.runs[node] else ())
             for split in plan.runs[node]:
                 for value, need in (
                     split.needs(node) if split else [(v, WHOLE) for v in node.inputs]
@@ -277,6 +353,8 @@ class _Planner:
                 and any(map(self._holds_rows, node.inputs))
             ):
                 plan.unsplit.append(node)
+            spanning = (split for split in plan.runs[node] if split and split.spans)
+            plan.unsplit += [each for split in spanning for b in split.blocks for each in b.unsplit]
         if self.outer is not None:
             for value in plan.program.inputs:
                 for need, user in demands.get(value, {}).items():
@@ -284,7 +362,7 @@ class _Planner:
             plan.captures = [
                 (value, need)
                 for value, needs in demands.items()
-                if value not in self._own
+                if value not in self._own and not value.is_sizes
                 for need in needs
             ]
         return plan
@@ -307,12 +385,23 @@ class _Planner:
         elif layout in (WHOLE, COPIES):
             possible = need == WHOLE or (_follows_from_whole(need) and not value.is_opaque)
         else:
-            can_join = self.outer is None and layout != PRIVATE and not value.is_opaque
+            can_join = self.spans and layout != PRIVATE and not value.is_opaque
             if not can_join:
                 raise _MustRunWhole(value.node)
             possible = need == WHOLE or _follows_from_whole(need)
         if not possible:
             raise _MustRunWhole(user)
+
+
+def _keeps_state_in_variables(node: Node) -> bool:
+    """Other state, such as a raw sampler's, lives in a kernel of the loop or branch as it is."""
+    stateful = (inner for inner in node.walk() if inner.is_stateful and inner.type != "Assert")
+    return all(any(value.dtype == tf.resource for value in inner.inputs) for inner in stateful)
+
+
+def _at_carried(node: Node, layouts: Sequence[Layout]) -> list[Layout]:
+    by_index = dict(zip(node.carried, layouts, strict=True))
+    return [by_index.get(index, WHOLE) for index in range(len(node.outputs))]
 
 
 def _is_per_shard(layout: Need) -> bool:

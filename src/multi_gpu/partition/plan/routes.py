@@ -33,8 +33,8 @@ def plan_routes(plan: Plan, frozen: Collection[Value], shares_statistics: bool) 
     statistics = {v for v in before_shards if shares_statistics and _is_small_sum(plan, v)}
     statistics = {v for v in statistics if v.dtype in (tf.float32, tf.float64)}
     reads = _first_reads(plan.program)
-    early = [v for v in reads if v.dtype.is_floating and 0 < v.nbytes < LARGE_BYTES]
-    mirrored = {v for v in reads if v.nbytes >= LARGE_BYTES and _handle(v) in frozen}
+    early = [v for v in reads if v.dtype.is_floating and v.is_static and 0 < v.nbytes < LARGE_BYTES]
+    mirrored = {v for v in reads if v.is_static and v.nbytes >= LARGE_BYTES and _handle(v) in frozen}
     in_place = _made_in_place(plan, mirrored, early, statistics)
     sent = _needed_by_shards(plan, in_place.__contains__)
     if mirrored := mirrored & sent:
@@ -79,7 +79,7 @@ def _operands(node: Node) -> list[Value]:
     """A block also uses reads that were made for it outside."""
     results = (value for block in node.blocks for value in block.outputs)
     inner = (value for block in node.blocks for each in block.nodes for value in _operands(each))
-    return [*node.inputs, *results, *inner]
+    return [*node.inputs, *node.measured_on, *results, *inner]
 
 
 def only_read(program: Program) -> set[Value]:
@@ -153,7 +153,7 @@ def _made_in_place(
             continue
         elif not after_statistics.isdisjoint(node.inputs):
             after_statistics.add(value)
-        elif is_constant or not all(v in at_hand or v.is_known for v in node.inputs):
+        elif is_constant or not all(v in at_hand or v.is_known or v.is_sizes for v in node.inputs):
             continue
         made.add(value)
         at_hand.add(value)
@@ -163,7 +163,7 @@ def _made_in_place(
 def _is_small_sum(plan: Plan, value: Value) -> bool:
     layout = plan.layout(value)
     is_sum = isinstance(layout, Partial) and layout.reduction == "Sum"
-    return is_sum and value.dtype.is_floating and value.nbytes < LARGE_BYTES
+    return is_sum and value.dtype.is_floating and value.is_static and value.nbytes < LARGE_BYTES
 
 
 def _late_sums(plan: Plan) -> list[Value]:

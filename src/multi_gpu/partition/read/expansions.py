@@ -3,18 +3,20 @@
 Keras 2 uses these for batch and layer normalisation.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.partition.ir.values import Value
 
 
 def expansion_of(op: tf.Operation, shapes: Sequence[tf.TensorShape]) -> tf.Graph | None:
     """A graph of simpler ops with the inputs and outputs of `op`, if it needs one."""
     expand = _EXPANSIONS.get(op.type)
     # The op and its gradient must decide alike: cuDNN's intermediates mean something else.
-    if expand is None or not shapes[expand is _batch_norm_gradient].is_fully_defined():
+    if expand is None or shapes[expand is _batch_norm_gradient].rank is None:
         return None
     specs = [
         tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(shapes, op.inputs, strict=True)
@@ -22,11 +24,27 @@ def expansion_of(op: tf.Operation, shapes: Sequence[tf.TensorShape]) -> tf.Graph
     return tf.function(partial(expand, op), autograph=False).get_concrete_function(specs).graph
 
 
+def with_kept_axes(op: tf.Operation, inputs: list[Value], scratch: tf.Graph) -> tf.Operation:
+    """A broadcast's gradient sums over axes that only the step may know. This keeps its rank."""
+    source = inputs[1].node if op.type == "Sum" and not op.get_attr("keep_dims") else None
+    if source is None or source.type != "BroadcastGradientArgs":
+        return op
+    if any(user.type != "Reshape" for user in op.outputs[0].consumers()):
+        return op
+    with scratch.as_default():
+        terms, axes = (graphs.stand_in(value.source, value.shape) for value in inputs)
+        return tf.raw_ops.Sum(input=terms, axis=axes, keep_dims=True).op
+
+
+def _count(x: tf.Tensor, axes: list[int], dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(tf.reduce_prod(tf.gather(tf.shape(x), axes)), dtype)
+
+
 def _channel_view(op: tf.Operation, x: tf.Tensor) -> tuple[list[int], list[int]]:
     """The axes to reduce, and the shape in which per-channel values broadcast."""
     channel = 1 if op.get_attr("data_format").startswith(b"NC") else x.shape.rank - 1
     axes = [axis for axis in range(x.shape.rank) if axis != channel]
-    return axes, [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return axes, [1 if axis in axes else tf.shape(x)[axis] for axis in range(x.shape.rank)]
 
 
 def _batch_norm(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -36,8 +54,8 @@ def _batch_norm(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     running = [mean, variance]
     if op.get_attr("is_training"):
         mean, variance = tf.nn.moments(wide, axes)
-        count = math.prod(x.shape[axis] for axis in axes)
-        current = [mean, variance * (count / max(count - 1, 1))]
+        count = _count(x, axes, variance.dtype)
+        current = [mean, variance * (count / tf.maximum(count - 1, 1))]
         factor = op.get_attr("exponential_avg_factor")
         running = [
             new if factor == 1 else old * (1 - factor) + new * factor
@@ -57,7 +75,7 @@ def _batch_norm_gradient(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.T
     normal = (tf.cast(x, scale.dtype) - tf.reshape(mean, shape)) * tf.reshape(inverse, shape)
     d_scale, d_offset = tf.reduce_sum(dy * normal, axes), tf.reduce_sum(dy, axes)
     if op.get_attr("is_training"):
-        count = math.prod(x.shape[axis] for axis in axes)
+        count = _count(x, axes, dy.dtype)
         dy = dy - tf.reshape(d_offset / count, shape) - normal * tf.reshape(d_scale / count, shape)
     unused = tf.zeros([0], scale.dtype)
     dx = tf.cast(dy * tf.reshape(scale * inverse, shape), x.dtype)

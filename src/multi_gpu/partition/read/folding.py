@@ -1,7 +1,7 @@
-"""Ops that need not run once the batch's shape is known.
+"""Ops that need not run, since their results follow from shapes.
 
-A graph of open batch size computes its shapes as it runs. Folded, it is much the graph that a
-trace with static shapes gives, and a shard sees the whole batch's shape.
+A graph with open sizes computes its shapes as it runs. Folded, it is much the graph that a trace
+with static shapes gives, and a shard sees the whole batch's shape.
 """
 
 import math
@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from multi_gpu.partition.ir.sizes import Open, Size
 from multi_gpu.partition.ir.values import Node, Value
+from multi_gpu.partition.read.size_arithmetic import computed_sizes
 
-_SHAPE_FACTS: dict[str, Callable[[list[int]], Any]] = {
+_SHAPE_FACTS: dict[str, Callable[[list[Size]], Any]] = {
     "Shape": list,
     "ShapeN": list,
     "Size": math.prod,
@@ -23,11 +25,11 @@ _SHAPE_FACTS: dict[str, Callable[[list[int]], Any]] = {
 
 def fold_query(op: tf.Operation, inputs: list[Value]) -> list[Value] | None:
     """The answers to a question about shapes, or to an assertion that is known to hold."""
-    if op.type in _SHAPE_FACTS and all(value.is_static for value in inputs):
+    if op.type in _SHAPE_FACTS and all(value.rank is not None for value in inputs):
         facts = [_SHAPE_FACTS[op.type](list(value.dims)) for value in inputs]
         return [folded(tensor, fact) for tensor, fact in zip(op.outputs, facts, strict=True)]
     if op.type == "ZerosLike" and inputs[0].is_small:
-        return [folded(op.outputs[0], np.zeros(inputs[0].dims))]
+        return [folded(op.outputs[0], np.zeros(inputs[0].shape))]
     if op.type == "TensorListLength" and inputs[0].contents.length is not None:
         return [folded(op.outputs[0], inputs[0].contents.length)]
     if op.type == "TensorListElementShape" and inputs[0].contents.declared is not None:
@@ -42,9 +44,15 @@ def fold_node(node: Node) -> list[Value] | None:
     values = [*node.inputs, *node.outputs]
     if node.inputs and node.outputs and all(map(is_small_constant, values)):
         return [folded(value.source, value.constant) for value in node.outputs]
+    if node.outputs and (computed := computed_sizes(node)) is not None:
+        arrays = [np.array(each, object) for each in computed]
+        if not any(size is None for array in arrays for size in array.flat):
+            return [folded(v.source, array) for v, array in zip(node.outputs, arrays, strict=True)]
+        for value, array in zip(node.outputs, arrays, strict=True):
+            value.sizes = array if value.dtype.is_integer else None
     if node.type in ("Reshape", "Sum", "BroadcastTo"):
         source, result = node.inputs[0], node.outputs[0]
-        if result.is_static and source.is_static and source.dims == result.dims:
+        if source.rank is not None and source.dims == result.outline:
             return [source]
     # Grappler breaks a loop that holds such a transpose, and other devices then wait for ever.
     order = node.inputs[1].constant if node.type == "Transpose" else None
@@ -54,6 +62,9 @@ def fold_node(node: Node) -> list[Value] | None:
 
 
 def folded(tensor: tf.Tensor, constant: Any) -> Value:
+    array = np.asarray(constant)
+    if array.dtype == object and any(isinstance(size, Open) for size in array.flat):
+        return Value(tensor, tf.TensorShape(array.shape), sizes=array)
     array = np.array(constant, tensor.dtype.as_numpy_dtype)
     return Value(tensor, tf.TensorShape(array.shape), folded=array, is_known=True)
 

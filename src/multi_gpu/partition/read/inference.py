@@ -1,5 +1,6 @@
 """Shapes and constants that TensorFlow loses in functions, loops and gradients."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,8 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
+from multi_gpu.partition.ir.sizes import Size, unknowns_in
 from multi_gpu.partition.ir.values import Contents, Node, Value
 from multi_gpu.partition.read.folding import is_small_constant
+from multi_gpu.partition.rules import learn_sizes
 
 
 def infer(node: Node, scratch: tf.Graph) -> None:
@@ -18,9 +21,25 @@ def infer(node: Node, scratch: tf.Graph) -> None:
         for value in node.outputs:
             value.is_known = True
     _follow_items(node)
-    if not all(value.is_static for value in node.outputs):
-        _infer_shapes(node, scratch)
     _follow_contents(node)
+    # TensorFlow's inference is the slower one, and it cannot name an open size.
+    for attempt in (learn_sizes, lambda node: _infer_shapes(node, scratch), learn_sizes):
+        if any(value.outline is None or None in value.outline for value in node.outputs):
+            attempt(node)
+
+
+def forget_foreign_sizes(value: Value, is_in_scope: Callable[[Value], bool]) -> None:
+    """A size that was measured in a loop's turn or a branch means nothing outside it."""
+
+    def kept(size: Size | None) -> Size | None:
+        return size if all(is_in_scope(each.value) for each in unknowns_in([size])) else None
+
+    value.open_sizes = {axis: size for axis, size in value.open_sizes.items() if kept(size)}
+    if value.sizes is not None:
+        value.sizes = np.array(np.frompyfunc(kept, 1, 1)(value.sizes), object)
+    if value.is_opaque:
+        shapes = frozenset(dims and tuple(map(kept, dims)) for dims in value.contents.shapes)
+        value.contents = value.contents._replace(length=kept(value.contents.length), shapes=shapes)
 
 
 def either_item(one: Value | None, other: Value | None) -> Value | None:
@@ -30,12 +49,12 @@ def either_item(one: Value | None, other: Value | None) -> Value | None:
     comparable = is_small_constant(one) and is_small_constant(other) and one.dtype == other.dtype
     if comparable and np.array_equal(np.asarray(one.constant), np.asarray(other.constant)):
         return one
-    return Value(
-        one.source,
-        one.shape.most_specific_compatible_shape(other.shape),
-        item=either_item(one.item, other.item),
-        contents=one.contents.either(other.contents),
-    )
+    either = one.like()
+    either.widen(other)
+    either.item = either_item(one.item, other.item)
+    if one.sizes is not None and np.array_equal(one.sizes, np.asarray(other.sizes)):
+        either.sizes = one.sizes
+    return either
 
 
 def item_after_loop(start: Value, before: Value, after: Value) -> Value | None:
@@ -62,12 +81,12 @@ def _follow_items(node: Node) -> None:
             # The items that are left are like this one, but come from other turns.
             node.outputs[0].item = replace(stored, node=None, is_known=False, folded=None)
             taken = node.outputs[-1]
-            taken.narrow(stored.shape)
-            taken.item, taken.contents = stored.item, stored.contents
+            taken.learn(stored.outline)
+            taken.item, taken.contents, taken.sizes = stored.item, stored.contents, stored.sizes
             if stored.is_index and is_small_constant(stored):
                 taken.folded, taken.is_known = stored.constant, True
     elif node.type in ("ZerosLike", "AddN") and (like := node.inputs[0].item) is not None:
-        node.outputs[0].item = Value(like.source, like.shape)
+        node.outputs[0].item = Value(like.source, like.shape, open_sizes=dict(like.open_sizes))
 
 
 def _follow_contents(node: Node) -> None:
@@ -76,18 +95,18 @@ def _follow_contents(node: Node) -> None:
         return
     first, result = node.inputs[0], node.outputs[0]
     if node.type == "TensorListReserve":
-        result.contents = Contents(_plain(node.inputs[1]), frozenset(), _plain(first))
+        result.contents = Contents(_length(node.inputs[1]), frozenset(), _plain(first))
     elif node.type == "EmptyTensorList":
         result.contents = Contents(declared=_plain(first))
     elif node.type in ("TensorListPushBack", "TensorListPopBack"):
         result.contents = Contents(declared=first.contents.declared)
-    elif node.type == "TensorListFromTensor" and first.is_static:
+    elif node.type == "TensorListFromTensor" and first.rank:
         result.contents = Contents(
             first.dims[0], frozenset([first.dims[1:]]), _plain(node.inputs[1])
         )
     elif node.type == "TensorListSetItem":
         item = node.inputs[2]
-        result.contents = first.contents.adding(item.dims if item.is_static else None)
+        result.contents = first.contents.adding(item.outline)
         if node.attr("resize_if_index_out_of_bounds"):
             result.contents = result.contents._replace(length=None)
     elif node.type in ("ZerosLike", "AddN") and result.is_opaque:
@@ -95,12 +114,15 @@ def _follow_contents(node: Node) -> None:
         for other in node.inputs[1:]:
             result.contents = result.contents.either(other.contents)
     elif node.type == "TensorListGetItem" and not result.is_static:
-        result.narrow(first.contents.element_shape)
+        result.learn(first.contents.element)
     elif node.type == "TensorListStack" and not result.is_static:
-        element = first.contents.element_shape
-        if element.rank is None:
-            element = result.shape[1:]
-        result.narrow(tf.TensorShape([first.contents.length]).concatenate(element))
+        element = first.contents.element
+        if element is not None or result.rank:
+            result.learn([first.contents.length, *(result.shape[1:] if element is None else element)])
+
+
+def _length(value: Value) -> Size | None:
+    return None if value.entries is None else value.entries.item()
 
 
 def _plain(value: Value) -> Any:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from multi_gpu.compat import derivatives, graphs
+from multi_gpu.partition.ir.sizes import Open
 from multi_gpu.partition.ir.values import BRANCHES, CALLS, LOOPS, Node, Program, Value
-from multi_gpu.partition.read.expansions import expansion_of
+from multi_gpu.partition.read.expansions import expansion_of, with_kept_axes
 from multi_gpu.partition.read.folding import (
     fold_node,
     fold_query,
@@ -17,7 +18,7 @@ from multi_gpu.partition.read.folding import (
     is_small_constant,
     truth,
 )
-from multi_gpu.partition.read.inference import either_item, infer, is_empty, is_one, item_after_loop
+from multi_gpu.partition.read.inference import (either_item, forget_foreign_sizes, infer, is_empty, is_one, item_after_loop)
 from multi_gpu.partition.read.stated_shapes import StatedShapes
 from multi_gpu.partition.read.twins import TWINS, take_apart
 from multi_gpu.partition.read.versions import Versions
@@ -31,12 +32,14 @@ def read_program(
     arguments: Sequence[tf.Tensor] = (),
     stated: StatedShapes | None = None,
     device_type: str = "CPU",
+    equal_axes: Sequence[Sequence[tuple[int, int]]] = (),
 ) -> Program:
     """The program of a traced function, whose inputs are `parameters` or the graph's own.
 
     The first inputs take on what is known of `arguments`, which may be more than the trace knew.
     Control edges are dropped: nodes stay in program order, from which `tf.function` orders the
     stateful ones again. Functions with a version for `device_type` are read in that version.
+    Each of `equal_axes` lists the inputs and their axes that have one open size.
     """
     reader = _Reader(stated=stated, versions=Versions(device_type))
     inputs = [Value(tensor, tensor.shape) for tensor in parameters or graph.inputs]
@@ -45,6 +48,11 @@ def read_program(
         inputs[index].narrow(tensor.shape)
         if tensor.op.type == "Const":
             known[index] = folded(tensor, tf.get_static_value(tensor))
+    reader.made_here.update(inputs)
+    for (first, axis), *others in equal_axes:
+        for index, own_axis in others:
+            if isinstance(size := inputs[first].dims[axis], Open):
+                inputs[index].open_sizes[own_axis] = size
     outputs = reader.read(graph, known, "", parameters)
     return Program(inputs, reader.nodes, outputs, reader.custom_gradients)
 
@@ -62,7 +70,8 @@ class _Reader:
         self._stated = stated or {}
         # None in a loop or branch, whose intermediates reach the gradient in lists and optionals.
         self._versions = versions
-        self._made_here: set[Value] = set()
+        self.made_here: set[Value] = set()
+        self._written: set[Value] = set()  # the variables that the block's op may change
         self._scratch: tf.Graph = outer._scratch if outer else tf.Graph()
 
     def read(
@@ -81,7 +90,7 @@ class _Reader:
             results = self._read_op(op, inputs, prefix + op.name)
             for tensor, value in zip(op.outputs, results, strict=False):
                 # What a branch knows of an outer value's shape may hold only in that branch.
-                if not value.is_static and (self._outer is None or value in self._made_here):
+                if not value.is_static and (self._outer is None or value in self.made_here):
                     value.narrow(tensor.shape)
                 values[tensor.name] = value
         return [values[tensor.name] for tensor in graph.outputs]
@@ -95,6 +104,7 @@ class _Reader:
         if (answers := fold_query(op, inputs)) is not None:
             return answers
         shapes = [value.shape for value in inputs]
+        op = with_kept_axes(op, inputs, self._scratch)
         if kind in CALLS and graphs.can_be_inlined(op):
             results = self.read(graphs.function_graph(op, "f", shapes), inputs, f"{name}/")
             inline = functools.partial(self.read, prefix=f"{name}/swapped/")
@@ -104,15 +114,15 @@ class _Reader:
             return self.read(branch, inputs[1:], f"{name}/")
         if (expansion := expansion_of(op, shapes)) is not None:
             return self.read(expansion, inputs, f"{name}/")
-        if kind == "ReadVariableOp" and self._outer and inputs[0] not in self._made_here:
-            # Read once, outside the block. A block that writes is copied as it is, reads and all.
-            return self._outer._read_op(op, inputs, name)
+        if kind == "ReadVariableOp" and self._outer and self._is_unchanged(inputs[0]):
+            return self._outer._read_op(op, inputs, name)  # once, outside the block
         if kind in TWINS and self._outer is None:
             reservation, op, inputs = take_apart(op, inputs, name, self._scratch)
             self.nodes.append(reservation)
-            self._made_here.update(reservation.outputs)
+            self.made_here.update(reservation.outputs)
         node = Node(op, name, inputs)
         node.outputs = [Value(tensor, tensor.shape, node) for tensor in op.outputs]
+        self.made_here.update(node.outputs)
         results = node.outputs
         if kind in LOOPS:
             results = self._read_loop(node)
@@ -122,37 +132,52 @@ class _Reader:
             results = self._read_compiled(node)
         else:
             infer(node, self._scratch)
+            self._keep_to_this_scope(node)
             if kind in CALLS:
                 self._learn_from_callee(node)
             if (stand_ins := fold_node(node)) is not None:
                 return stand_ins
             self._take_stated_shapes(node)
         self.nodes.append(node)
-        self._made_here.update(node.outputs)
+        self.made_here.update(node.outputs)
         return results
+
+    def _is_unchanged(self, handle: Value) -> bool:
+        return handle not in self.made_here and handle not in self._written
+
+    def _sees(self, value: Value) -> bool:
+        return value in self.made_here or (self._outer is not None and self._outer._sees(value))
+
+    def _keep_to_this_scope(self, node: Node) -> None:
+        if node.blocks or any(value.is_opaque for value in node.inputs):
+            for value in node.outputs:
+                forget_foreign_sizes(value, self._sees)
 
     def _take_stated_shapes(self, node: Node) -> None:
         for value, shape in zip(node.outputs, self._stated.get(node.name, ()), strict=False):
-            if not value.is_static and shape.is_fully_defined():
+            if value.shape.is_compatible_with(shape) and not value.shape.is_subtype_of(shape):
                 value.narrow(shape)
                 node.is_checked = True
 
     def _read_compiled(self, node: Node) -> list[Value]:
         """A call under XLA stays one, since XLA has kernels and random streams of its own."""
         callee = graphs.function_graph(node.op, "f", [value.shape for value in node.inputs])
-        block = self._read_block(callee, node.inputs, [], node.name)
+        block = self._read_block(callee, node.inputs, [], node)
         node.blocks = [block]
         results = list(node.outputs)
         for index, (output, result) in enumerate(zip(node.outputs, block.outputs, strict=True)):
-            output.narrow(result.shape)
+            output.learn(result.outline)
             # For its gradient, a function also returns its inputs and their shapes.
             if is_small_constant(result):
                 results[index] = folded(output.source, result.constant)
+            elif result.sizes is not None and not result.node and all(map(self._sees, result.measured_on)):
+                results[index] = result
             elif result in node.inputs:
                 results[index] = result
             else:
                 node.carried.append(index)
         block.outputs = [block.outputs[index] for index in node.carried]
+        self._keep_to_this_scope(node)
         self._take_stated_shapes(node)
         return results
 
@@ -160,7 +185,7 @@ class _Reader:
         """A call that may not be inlined does not show its results' shapes."""
         if not all(value.is_static for value in node.outputs):
             callee = graphs.function_graph(node.op, "f", [value.shape for value in node.inputs])
-            results = self._read_block(callee, node.inputs, [], node.name).outputs
+            results = self._read_block(callee, node.inputs, [], node).outputs
             for output, result in zip(node.outputs, results, strict=True):
                 output.narrow(result.shape)
 
@@ -168,29 +193,31 @@ class _Reader:
         for index, attr in enumerate(_BRANCH_ATTRS):
             operands = [value.in_branch(node.inputs[0], index) for value in node.inputs[1:]]
             branch = graphs.function_graph(node.op, attr, [value.shape for value in operands])
-            node.blocks.append(self._read_block(branch, operands, [], node.name))
+            node.blocks.append(self._read_block(branch, operands, [], node))
         first, second = (block.outputs for block in node.blocks)
         for output, one, other in zip(node.outputs, first, second, strict=True):
             if all(own.item or is_empty(own) for own in (one, other)):
                 output.item = either_item(one.item, other.item)
             output.contents = one.contents.either(other.contents)
-            if one.is_static and one.shape == other.shape:
-                output.shape = one.shape
+            either = one.like()
+            either.widen(other)
+            output.learn(either.outline)
             if one.item or other.item:
                 output.by_branch = tuple(
                     Value(output.source, output.shape, node, item=own.item, contents=own.contents)
                     for own in (one, other)
                 )
         node.outputs += [view for output in node.outputs for view in output.by_branch]
+        self._keep_to_this_scope(node)
 
     def _read_loop(self, node: Node) -> list[Value]:
         """Suppose that each turn leaves the state as the first found it, until that holds."""
         for state, start in zip(node.outputs, node.inputs, strict=True):
-            state.narrow(start.shape)
+            state.learn(None if start.rank is None else start.dims)
             state.item, state.contents = start.item, start.contents
         shapes: list[tf.TensorShape] = []
         while True:
-            before = [(state.shape, state.contents, state.item) for state in node.outputs]
+            before = list(map(_facts, node.outputs))
             if shapes != (shapes := [state.shape for state in node.outputs]):
                 graph = graphs.function_graph(node.op, "body", shapes)
             node.carried = _changed_inputs(graph)
@@ -199,10 +226,10 @@ class _Reader:
             for index, given, result in zip(node.carried, body.inputs, body.outputs, strict=True):
                 state = node.outputs[index]
                 state.item = state.item if is_one("PopBack", given, result) else None
-                state.shape = state.shape.most_specific_compatible_shape(result.shape)
+                state.widen(result)
                 state.narrow(state.source.shape)
-                state.contents = state.contents.either(result.contents)
-            if before == [(state.shape, state.contents, state.item) for state in node.outputs]:
+            self._keep_to_this_scope(node)
+            if before == list(map(_facts, node.outputs)):
                 break
         node.blocks = [self._read_turn(node, graphs.function_graph(node.op, "cond", shapes)), body]
         for index, *turn in zip(node.carried, body.inputs, body.outputs, strict=True):
@@ -214,20 +241,23 @@ class _Reader:
 
     def _read_turn(self, loop: Node, graph: tf.Graph) -> Program:
         """A loop's condition or body, on the state that the loop's outputs describe."""
-        parameters = {
-            i: Value(graph.inputs[i], state.shape, item=state.item, contents=state.contents)
-            for i, state in enumerate(loop.outputs)
-            if i in loop.carried
-        }
+        parameters = {i: loop.outputs[i].like(graph.inputs[i]) for i in loop.carried}
         arguments = [parameters.get(i, value) for i, value in enumerate(loop.inputs)]
-        return self._read_block(graph, arguments, list(parameters.values()), loop.name)
+        return self._read_block(graph, arguments, list(parameters.values()), loop)
 
     def _read_block(
-        self, graph: tf.Graph, arguments: list[Value], parameters: list[Value], name: str
+        self, graph: tf.Graph, arguments: list[Value], parameters: list[Value], node: Node
     ) -> Program:
         reader = _Reader(outer=self)
-        reader._made_here.update(parameters)
-        return Program(parameters, reader.nodes, reader.read(graph, arguments, f"{name}/"))
+        reader.made_here.update(parameters)
+        reader._written = {node.inputs[index] for index in graphs.written_inputs(node.op)}
+        if any(handle.node for handle in reader._written):  # one that an op chose could be any
+            reader._written.update(node.inputs)
+        return Program(parameters, reader.nodes, reader.read(graph, arguments, f"{node.name}/"))
+
+
+def _facts(value: Value) -> object:
+    return value.outline, value.contents, value.item
 
 
 def _changed_inputs(body: tf.Graph) -> list[int]:

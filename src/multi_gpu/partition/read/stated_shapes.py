@@ -9,16 +9,22 @@ from collections import defaultdict
 
 import tensorflow as tf
 
+from multi_gpu.partition.ir.sizes import unknowns_in
 from multi_gpu.partition.ir.values import Node, Program
 from multi_gpu.partition.ir.work import is_heavy
+from multi_gpu.partition.rules.registry import SIZINGS
 
 StatedShapes = dict[str, list[tf.TensorShape]]
 
 
 def lacks_shapes(program: Program) -> bool:
-    """Whether heavy work would stay on one device for want of a shape."""
+    """Whether heavy work has an operand whose shape comes from an op that does not tell it."""
     heavy = (inner for node in program.nodes for inner in node.walk() if is_heavy(inner))
-    return not all(node.inputs[0].is_static and node.inputs[1].is_static for node in heavy)
+    operands = [value for node in heavy for value in node.inputs[:2]]
+    if any(value.rank is None for value in operands):
+        return True
+    sources = (unknown.value.node for value in operands for unknown in unknowns_in(value.dims))
+    return any(node and node.type not in (*SIZINGS, "Where") for node in sources)
 
 
 def stated_shapes(program: Program, witness: Program) -> StatedShapes:

@@ -1,14 +1,17 @@
 """Which ops can run shard by shard, and how. An op without a rule runs whole, which is exact."""
 
+import contextlib
+
 from multi_gpu.partition.ir.layout import Split
 from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules import arithmetic, draws, lists, networks, segments, shapes, slices
-from multi_gpu.partition.rules.registry import RULES, NotStaticError
+from multi_gpu.partition.rules.registry import RULES, SIZINGS, NotStaticError
 
 __all__ = [
     "RULES",
     "arithmetic",
     "draws",
+    "learn_sizes",
     "lists",
     "networks",
     "segments",
@@ -22,10 +25,8 @@ def splits_of(node: Node) -> list[Split]:
     rule = RULES.get(node.type)
     if rule is None or node.is_stateful or node.is_checked:
         return []
-    # Rules read shapes freely; those with operands of unknown shape look after themselves.
-    if node.type not in networks.WITH_SCRATCH + lists.WITH_UNKNOWN_SHAPES and not all(
-        value.is_static or value.is_opaque for value in node.inputs + node.outputs
-    ):
+    # Rules read shapes freely; those with operands of unknown rank look after themselves.
+    if node.type not in networks.WITH_SCRATCH + lists.WITH_UNKNOWN_SHAPES and not _has_ranks(node):
         return []
     # To the other rules, a list's split axis would pass for an axis of the tensor that holds it.
     if not all(lists.can_take(node, v) for v in node.inputs + node.outputs if v.is_opaque):
@@ -34,3 +35,17 @@ def splits_of(node: Node) -> list[Split]:
         return list(rule(node))
     except NotStaticError:
         return []
+
+
+def learn_sizes(node: Node) -> None:
+    """Give the outputs those of their open sizes that follow from the operands."""
+    is_sized = node.type in SIZINGS and not any(value.is_opaque for value in node.outputs)
+    # A ValueError is that of a rank which is not known, or of shapes that clash in a dead branch.
+    with contextlib.suppress(NotStaticError, ValueError):
+        if is_sized and (_has_ranks(node) or node.type in ("Reshape", *networks.WITH_SCRATCH)):
+            for value, outline in zip(node.outputs, SIZINGS[node.type](node), strict=False):
+                value.learn(outline)
+
+
+def _has_ranks(node: Node) -> bool:
+    return all(value.rank is not None or value.is_opaque for value in node.inputs + node.outputs)

@@ -1,4 +1,4 @@
-"""What the graph proves of the size of each element of an integer tensor."""
+"""What the graph proves of the elements of an integer tensor."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from multi_gpu.partition.ir.shares import selection_of
+from multi_gpu.partition.ir.sizes import Size
 from multi_gpu.partition.ir.values import Node, Value
 
 # Beyond this a sum may wrap round, or a cast may cut it short.
@@ -52,9 +54,9 @@ def bounds_of(value: Value, given: Mapping[Value, Bounds], depth: int = _MOST_OP
 def _choices(node: Node, value: Value) -> int | None:
     """How many places there are, if `value` holds places along an axis."""
     if node.type == "TopKV2" and value is node.outputs[1]:
-        return node.inputs[0].dims[-1]
+        return node.inputs[0].shape[-1]
     if node.type in ("ArgMax", "ArgMin") and (axis := node.inputs[1].constant) is not None:
-        return node.inputs[0].dims[int(axis)]
+        return node.inputs[0].shape[int(axis)]
     return None
 
 
@@ -65,7 +67,7 @@ _FOLLOWED = (*_RESHAPES, "Cast", "AddV2", "Maximum", "Minimum", "FloorMod")
 def _follow(node: Node, operands: list[Bounds]) -> Bounds:
     first, last = operands[0], operands[-1]
     if node.type in _RESHAPES:
-        before, after = node.inputs[0].dims, node.outputs[0].dims
+        before, after = node.inputs[0].shape, node.outputs[0].shape
         return Bounds(*(np.broadcast_to(bound, before).reshape(after) for bound in first))
     if node.type == "FloorMod":
         return Bounds(0, last.high - 1) if np.all(last.low > 0) else Bounds()
@@ -73,3 +75,27 @@ def _follow(node: Node, operands: list[Bounds]) -> Bounds:
         return Bounds(*map(np.maximum if node.type == "Maximum" else np.minimum, first, last))
     result = first if node.type == "Cast" else Bounds(*map(np.add, first, last))
     return result if all(np.all(np.abs(bound) <= _LIMIT) for bound in result) else Bounds()
+
+
+def selects_rows(indices: Value, rows: Size, has_coordinates: bool) -> int:
+    """How many numbers give a place, if each index is that of a mask's place in one of `rows`.
+
+    It is 0 otherwise. With `has_coordinates`, the last axis has a place's row and what follows.
+    """
+    places = selection_of(indices.dims[0]) if indices.rank == 1 + has_coordinates else None
+    if places is None or places.node is None or places.node.inputs[0].dims[0] != rows:
+        return 0
+    depth = indices.shape[1] if has_coordinates else 1
+    while (node := indices.node) and indices is not places:
+        source = node.inputs[0] if node.inputs else indices
+        if node.type == "StridedSlice" and source.rank == 2 and indices.rank == 1:
+            start, stride = (np.ravel(node.inputs[at].constant).tolist() for at in (1, 3))
+            keeps = (node.attr("shrink_axis_mask"), start, stride) == (2, [0, 0], [1, 1])
+        elif node.type == "Unpack":
+            keeps = source.rank == 2 and indices is node.outputs[0] and node.attr("axis") in (1, -1)
+        else:
+            keeps = node.type in _RESHAPES or (node.type == "Cast" and indices.dtype.size >= 4)
+        if not (keeps and source.rank and source.is_index and source.dims[0] == indices.dims[0]):
+            return 0
+        indices = source
+    return (depth or 0) * (indices is places)

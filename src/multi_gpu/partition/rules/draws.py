@@ -5,16 +5,18 @@ through the stream. Other samplers have no rule: they draw the whole batch once.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.layout import WHOLE, Need, Rows, Split
+from multi_gpu.partition.ir.shares import Share
+from multi_gpu.partition.ir.sizes import Size
 from multi_gpu.partition.ir.values import RESERVATION, Node
-from multi_gpu.partition.rules.registry import integers, rule
-from multi_gpu.sharding import Shard
+from multi_gpu.partition.rules.registry import entries, integers, rule, sizing
 
+_COUNTER_BASED = "StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2"
 _PHILOX = (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)
 # The counters of these start at zero in the low word, so adding to it cannot carry.
 _FRESH_COUNTERS = ("StatelessRandomGetKeyCounter", RESERVATION)
@@ -25,25 +27,31 @@ def divides_under_xla(node: Node) -> bool:
     return not node.draws or "Uniform" in node.type
 
 
-@rule("StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2")
+@rule(_COUNTER_BASED)
 def _counter_based_draw(node: Node) -> Iterator[Split]:
     seeding = node.inputs[2].node
     fresh_counter = seeding is not None and seeding.type in _FRESH_COUNTERS
-    if fresh_counter and node.outputs[0].rank and integers(node.inputs[3])[0] in _PHILOX:
+    is_sized = node.outputs[0].rank and node.outputs[0] not in node.outputs[0].measured_on
+    if fresh_counter and is_sized and integers(node.inputs[3])[0] in _PHILOX:
         needs: list[Need] = [None, *[WHOLE] * (len(node.inputs) - 1)]
         yield Split(needs, [Rows(0)], _draw_rows)
 
 
-def _draw_rows(node: Node, inputs: list[tf.Tensor], shard: Shard) -> list[tf.Tensor]:
+def _draw_rows(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
     _, key, counter, *rest = inputs
-    output = node.outputs[0]
-    total = math.prod(output.dims)
-    samples_per_counter = 2 if output.dtype.size == 8 else 4
-    skipped, surplus = divmod(shard.offset_in(total), samples_per_counter)
-    advanced = tf.bitcast(counter, tf.int64) + tf.constant([skipped, 0], tf.int64)
-    length = tf.constant([surplus + shard.share_of(total)], node.inputs[0].dtype)
-    (samples,) = graphs.copy_op(
-        node.op, [length, key, tf.bitcast(advanced, tf.uint64), *rest], "draw"
-    )
-    shape = [shard.share_of(output.dims[0]), *output.dims[1:]]
-    return [tf.reshape(samples[surplus:] if surplus else samples, shape)]
+    rows, *others = node.outputs[0].dims
+    shape = [shard.share_of(rows), *others]
+    width, samples_per_counter = math.prod(others), 2 if node.outputs[0].dtype.size == 8 else 4
+    before = shard.number(shard.offset_in(rows), tf.int64) * shard.number(width, tf.int64)
+    skipped = tf.convert_to_tensor([before // samples_per_counter, 0], tf.int64)
+    advanced = tf.bitcast(tf.bitcast(counter, tf.int64) + skipped, tf.uint64)
+    surplus = shard.offset_in(rows) % samples_per_counter * width % samples_per_counter
+    length = tf.cast(shard.measure([surplus + math.prod(shape)]), node.inputs[0].dtype)
+    (samples,) = graphs.copy_op(node.op, [length, key, advanced, *rest], "draw")
+    own = samples[shard.number(surplus) :] if surplus else samples
+    return [tf.reshape(own, shard.measure(shape))]
+
+
+@sizing(f"{_COUNTER_BASED} StatelessTruncatedNormalV2 RandomUniform RandomStandardNormal")
+def _drawn(node: Node) -> list[Sequence[Size | None]]:
+    return [entries(node.inputs[0])]

@@ -8,7 +8,7 @@ from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.layout import COPIES, PRIVATE, WHOLE, Layout, Need, Rows, Sizes, Split
 from multi_gpu.partition.ir.values import Node, Value
 from multi_gpu.partition.rules.registry import axes_of, rule
-from multi_gpu.sharding import Shard
+from multi_gpu.partition.ir.shares import Share
 
 # These take an element shape that is not used, or take or give an item that may be scratch data.
 WITH_UNKNOWN_SHAPES = (
@@ -31,7 +31,7 @@ def _new_list(node: Node) -> Iterator[Split]:
         yield Split([None, WHOLE], [Rows(axis)], _list_of_any_shape)
 
 
-def _list_of_any_shape(node: Node, inputs: list[tf.Tensor], shard: Shard) -> list[tf.Tensor]:
+def _list_of_any_shape(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
     # Each op that reads the list states the shard's element shape instead.
     return graphs.copy_op(node.op, [tf.constant(-1, node.inputs[0].dtype), inputs[1]], "list")
 
@@ -82,7 +82,7 @@ def _new_optional(node: Node) -> Iterator[Split]:
 
 @rule("OptionalGetValue")
 def _optional_value(node: Node) -> Iterator[Split]:
-    def value_of_any_shape(node: Node, inputs: list[tf.Tensor], shard: Shard) -> list[tf.Tensor]:
+    def value_of_any_shape(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
         dtypes = [node.outputs[0].dtype]
         return tf.raw_ops.OptionalGetValue(
             optional=inputs[0], output_types=dtypes, output_shapes=[None]
@@ -95,5 +95,5 @@ def _optional_value(node: Node) -> Iterator[Split]:
 
 def _layouts_of(item: Value) -> list[Layout]:
     """What an optional can hold: rows, or scratch data of any shape, such as cuDNN's."""
-    rows = axes_of(item) if item.is_static or item.is_opaque else ()
+    rows = axes_of(item) if item.rank is not None or item.is_opaque else ()
     return [*map(Rows, rows), PRIVATE]

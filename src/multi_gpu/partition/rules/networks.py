@@ -1,87 +1,64 @@
 """Convolutions, pooling, losses, images and cuDNN: ops that treat each row on its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from multi_gpu.partition.ir.layout import PRIVATE, SUM, WHOLE, Layout, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.layout import PRIVATE, SUM, WHOLE, Layout, Need, Rows, Split
+from multi_gpu.partition.ir.sizes import Size
 from multi_gpu.partition.ir.values import Node
-from multi_gpu.partition.rules.arithmetic import broadcast_need
-from multi_gpu.partition.rules.registry import axes_of, rule
+from multi_gpu.partition.rules.factors import Factors, declare, factors, parse
+from multi_gpu.partition.rules.registry import rule, sizing
 
-# inputs → outputs. r: rows on the first axis; w: whole; s: the output's shape; +: a partial sum.
-_ROW_WISE = {
-    "r→r": """AvgPool AvgPool3D MaxPool MaxPool3D LRN DepthToSpace SpaceToDepth
-        ExtractImagePatches ExtractVolumePatches""",
-    "rw→r": """Conv Conv2D Conv3D DepthwiseConv2dNative Dilation2D ResizeArea ResizeBicubic
-        ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad""",
-    "rww→r": "MaxPoolV2",
-    "rwww→r": "ScaleAndTranslate",
-    "rr→r": "ResizeBicubicGrad ResizeBilinearGrad",
-    "rrw→r": "InTopKV2",
-    "rrww→r": "ScaleAndTranslateGrad",
-    "rrr→r": "LRNGrad MaxPoolGrad MaxPoolGradGrad MaxPool3DGrad MaxPool3DGradGrad",
-    "rrrww→r": "MaxPoolGradV2",
-    "rr→rr": "SparseSoftmaxCrossEntropyWithLogits",
-    "sr→r": "AvgPoolGrad AvgPool3DGrad",
-    "swr→r": "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
-    "rwr→+": "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
-    "r→+": "L2Loss",
-}
-_SIGNATURES = {op: signature for signature, ops in _ROW_WISE.items() for op in ops.split()}
-
-
-@rule(" ".join(_SIGNATURES))
-def _row_wise(node: Node) -> Iterator[Split]:
-    inputs, outputs = _SIGNATURES[node.type].split("→")
-    needs: dict[str, Need] = {"r": Rows(0), "w": WHOLE, "s": Sizes(node.outputs[0].dims, 0)}
-    gives: dict[str, Layout] = {"r": Rows(0), "+": SUM}
-    if node.type == "Conv" and node.attr("batch_dims") == 0:
-        return
-    yield Split([needs[role] for role in inputs], [gives[role] for role in outputs])
+declare({
+    "b~->b~": """AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2dNative Dilation2D
+        ExtractImagePatches ExtractVolumePatches MaxPool MaxPool3D MaxPoolV2 ResizeArea
+        ResizeBicubic ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad
+        ScaleAndTranslate SpaceToDepth""",
+    "b^+->b^": "LRN LRNGrad",
+    "b~,b^->b^": "ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad",
+    "b^,b~,b~->b^": "MaxPoolGrad MaxPool3DGrad MaxPoolGradV2",
+    "b~,b^,b~->b^": "MaxPoolGradGrad MaxPool3DGradGrad",
+    "#,b~->b~": "AvgPoolGrad AvgPool3DGrad",
+    "#,,b~->b~": "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
+    "b~,,b~->~": "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
+    "b~->": "L2Loss",
+    "bC,b->b": "InTopKV2",
+    "bC,b->b,bC": "SparseSoftmaxCrossEntropyWithLogits",
+    "*A->*A": "AdjustHue AdjustSaturation FFT HSVToRGB IFFT LogSoftmax RGBToHSV Softmax",
+    "*_->*_": "IRFFT RFFT TopKV2",
+    "*AB->*AB": "Cholesky FFT2D IFFT2D MatrixBandPart MatrixInverse",
+    "*__->*__": "IRFFT2D RFFT2D",
+    "*__->*": "MatrixDeterminant",
+    "*ABC->*ABC": "AdjustContrastv2",
+})  # fmt: skip
+declare({"*_,*_->*,*_": "SoftmaxCrossEntropyWithLogits"}, broadcasts=True)
 
 
-@rule("SoftmaxCrossEntropyWithLogits")
-def _cross_entropy(node: Node) -> Iterator[Split]:
-    yield Split([broadcast_need(value, 0, rank=2) for value in node.inputs], [Rows(0)] * 2)
+@factors("Conv")
+def _convolution(node: Node) -> Factors:
+    return parse("b~->b~" if node.attr("batch_dims") else "~->~", node)
 
 
-# How many trailing axes of the first operand each op works across.
-_TRAILING = {
-    1: "Softmax LogSoftmax TopKV2 FFT IFFT RFFT IRFFT RGBToHSV HSVToRGB AdjustHue AdjustSaturation",
-    2: """Cholesky FFT2D IFFT2D RFFT2D IRFFT2D MatrixBandPart MatrixDeterminant MatrixDiagPartV3
-        MatrixInverse""",
-    3: "AdjustContrastv2",
-}
-_TRAILING_AXES = {op: count for count, ops in _TRAILING.items() for op in ops.split()}
+@factors("MatrixDiagPartV3")
+def _diagonals(node: Node) -> Factors:
+    return parse("*__->*_" if node.outputs[0].rank < node.inputs[0].rank else "*__->*__", node)
 
 
-@rule(" ".join(_TRAILING_AXES))
-def _across_trailing_axes(node: Node) -> Iterator[Split]:
-    for axis in range(node.inputs[0].rank - _TRAILING_AXES[node.type]):
-        others = [WHOLE] * (len(node.inputs) - 1)
-        yield Split([Rows(axis), *others], [Rows(axis)] * len(node.outputs))
+@factors("BiasAdd BiasAddGrad")
+def _bias(node: Node) -> Factors:
+    axes = "bC*" if node.attr("data_format") == b"NCHW" else "*C"
+    return parse(f"{axes},C->{axes}" if node.type == "BiasAdd" else f"{axes}->C", node)
 
 
-@rule("BiasAdd BiasAddGrad")
-def _bias(node: Node) -> Iterator[Split]:
-    source = node.inputs[0]
-    channel = 1 if node.attr("data_format") == b"NCHW" else source.rank - 1
-    for axis in axes_of(source):
-        if axis != channel and node.type == "BiasAdd":
-            yield Split([Rows(axis), WHOLE], [Rows(axis)])
-        elif axis != channel:
-            yield Split([Rows(axis)], [SUM])
+@factors("ImageProjectiveTransformV3")
+def _projective_transform(node: Node) -> Factors:
+    return parse("*___,*_->*___", node, broadcasts=True)
 
 
-@rule("ImageProjectiveTransformV3")
-def _projective_transform(node: Node) -> Iterator[Split]:
-    transforms = WHOLE if node.inputs[1].dims[0] == 1 else Rows(0)
-    yield Split([Rows(0), transforms, WHOLE, WHOLE], [Rows(0)])
-
-
-@rule("ReverseSequence")
-def _reverse_sequence(node: Node) -> Iterator[Split]:
-    batch = Rows(node.attr("batch_dim") % node.inputs[0].rank)
-    yield Split([batch, Rows(0)], [batch])
+@factors("ReverseSequence")
+def _reverse_sequence(node: Node) -> Factors:
+    axes = range(node.inputs[0].rank)
+    batch = axes[node.attr("batch_dim")]
+    return Factors([axes, [batch]], [axes], fixed=set(axes) - {batch})
 
 
 WITH_SCRATCH = ("CudnnRNN", "CudnnRNNV3", "CudnnRNNBackprop", "CudnnRNNBackpropV3")
@@ -103,3 +80,9 @@ def _cudnn_rnn(node: Node) -> Iterator[Split]:
         yield Split([*operands, *results, *given, *scratch], [*results, SUM])
     else:
         yield Split(operands, [*results, *scratch])
+
+
+@sizing(" ".join(WITH_SCRATCH))
+def _cudnn_shapes(node: Node) -> list[Sequence[Size | None]]:
+    steps, state = node.inputs[0].dims, node.inputs[1].dims
+    return [steps if "Backprop" in node.type else (*steps[:2], None), state]

@@ -1,13 +1,17 @@
-"""The table of rules. A rule lists every way to run one kind of op shard by shard."""
+"""The tables of rules. A rule lists every way to run one kind of op shard by shard."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from multi_gpu.partition.ir.layout import Split
+from multi_gpu.partition.ir.sizes import Size
 from multi_gpu.partition.ir.values import Node, Value
 
 Rule = Callable[[Node], Iterable[Split]]
+# What is known of the shape of each of the op's first outputs.
+Sizing = Callable[[Node], Sequence[Sequence[Size | None] | None]]
 
 RULES: dict[str, Rule] = {}
+SIZINGS: dict[str, Sizing] = {}
 
 # A tensor list does not state the rank of its elements.
 _LIST_AXES = range(8)
@@ -25,6 +29,14 @@ def rule(op_types: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def sizing(op_types: str) -> Callable[[Sizing], Sizing]:
+    def register(function: Sizing) -> Sizing:
+        SIZINGS.update(dict.fromkeys(op_types.split(), function))
+        return function
+
+    return register
+
+
 def axes_of(value: Value) -> range:
     return _LIST_AXES if value.is_opaque else range(value.rank)
 
@@ -33,6 +45,12 @@ def integers(value: Value) -> list[int]:
     if value.constant is None:
         raise NotStaticError
     return [int(item) for item in value.constant.reshape(-1)]
+
+
+def entries(value: Value) -> list[Size | None]:
+    if (known := value.entries) is None:
+        raise NotStaticError
+    return list(known.flat)
 
 
 def named_axes(operand: Value, rank: int) -> list[int]:

@@ -1,53 +1,154 @@
-"""Sums by segment, which is also what the gradient of a gather is."""
+"""Gathers, and the sums by segment and scatters that are their gradients."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from multi_gpu.partition.ir.layout import SUM, WHOLE, Rows, Split
+from multi_gpu.compat import graphs
+from multi_gpu.partition.ir.layout import SUM, WHOLE, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.shares import Share
+from multi_gpu.partition.ir.sizes import Size
 from multi_gpu.partition.ir.values import Node, Value
-from multi_gpu.partition.rules.bounds import Bounds, as_stored, bounds_of
-from multi_gpu.partition.rules.registry import axes_of, rule
-from multi_gpu.sharding import Shard
+from multi_gpu.partition.rules.bounds import Bounds, as_stored, bounds_of, selects_rows
+from multi_gpu.partition.rules.factors import Factors, factors, splits_from
+from multi_gpu.partition.rules.registry import axes_of, entries, named_axes, rule, sizing
+
+
+@factors("GatherV2 GatherNd")
+def _gathered(node: Node) -> Factors:
+    table, indices = ([(role, axis) for axis in axes_of(node.inputs[role])] for role in (0, 1))
+    if node.type == "GatherNd":
+        depth = node.inputs[1].shape[-1]
+        if depth is None:
+            return Factors([], [[None] * node.outputs[0].rank])
+        return Factors([table, indices], [indices[:-1] + table[depth:]], reduction=None)
+    (axis,) = named_axes(node.inputs[2], len(table))
+    shared = len(indices[: node.attr("batch_dims")])
+    result = table[:axis] + indices[shared:] + table[axis + 1 :]
+    return Factors([table, table[:shared] + indices[shared:]], [result], reduction=None)
+
+
+@rule("GatherV2 GatherNd")
+def _gather(node: Node) -> Iterator[Split]:
+    table, described = node.inputs[0], _gathered(node)
+    if (0, 0) not in described.outputs[0]:
+        yield from _within_own_rows(node, table, [Rows(0), Rows(0), WHOLE][: len(node.inputs)], 1)
+    # It is cheaper to look a few rows up where a large table lives than to copy it round.
+    is_copied = table.is_kept_everywhere or table.nbytes <= node.outputs[0].nbytes
+    yield from (s for s in splits_from(described, node) if is_copied or s.inputs[0] != WHOLE)
+
+
+def _within_own_rows(node: Node, rows: Value, needs: Sequence[Need], at: int) -> Iterator[Split]:
+    """The op on a shard's own `rows`, if operand `at` has what a mask of those rows selects."""
+
+    def emit(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
+        start = [shard.offset_in(rows.dims[0])] + [0] * (depth - 1)
+        own = inputs[at] - tf.cast(shard.measure(start), inputs[at].dtype)
+        return graphs.copy_op(node.op, [*inputs[:at], own, *inputs[at + 1 :]], "own")
+
+    has_coordinates = node.type not in ("GatherV2", "UnsortedSegmentSum")
+    if depth := rows.rank and selects_rows(node.inputs[at], rows.dims[0], has_coordinates):
+        yield Split(list(needs), [Rows(0)], emit, cuts_differ=True)
+
+
+@sizing("ResourceGather")
+def _looked_up(node: Node) -> list[Sequence[Size | None]]:
+    indices = node.inputs[1].dims
+    return [[*indices, *[None] * (node.outputs[0].rank - len(indices))]]
+
+
+@sizing("ScatterNd UnsortedSegmentSum")
+def _scattered(node: Node) -> list[Sequence[Size | None]]:
+    terms, ids, stated = node.inputs
+    return [[*entries(stated), *(() if node.type == "ScatterNd" else terms.dims[ids.rank :])]]
+
+
+@sizing("TensorScatterAdd TensorScatterUpdate")
+def _updated(node: Node) -> list[Sequence[Size | None]]:
+    return [node.inputs[0].dims]
+
+
+@rule("ScatterNd TensorScatterAdd TensorScatterUpdate")
+def _scatter(node: Node) -> Iterator[Split]:
+    result, rows = node.outputs[0], Rows(0)
+    if node.type == "ScatterNd":
+        yield from _within_own_rows(node, result, [rows, rows, Sizes(result.dims, 0)], 0)
+    elif node.inputs[2].rank:
+        yield from _within_own_rows(node, result, [rows] * 3, 1)
 
 
 @rule("UnsortedSegmentSum")
 def _segment_sum(node: Node) -> Iterator[Split]:
-    terms, ids, _ = node.inputs
-    if ids.rank:
+    (terms, ids, _), result, rows = node.inputs, node.outputs[0], Rows(0)
+    if selects_rows(ids, result.dims[0], has_coordinates=False):
+        yield Split([rows, rows, None], [rows], _own_segments, cuts_differ=True)
+    if ids.rank and ids.is_static and result.is_static:
         yield Split(
-            [Rows(0), Rows(0), None],
-            [Rows(0)],
+            [rows, rows, None],
+            [rows],
             _own_segments,
-            holds_for=lambda rows: _stays_in_its_row(node, rows),
+            holds_for=lambda count: _stays_in_its_row(node, count),
         )
-    if node.outputs[0].nbytes <= terms.nbytes:
+    # Vectors are added by the shards whatever their number, which must have no say in the rounding.
+    if terms.rank > ids.rank or result.nbytes <= terms.nbytes:
         for axis in axes_of(ids):
-            yield Split([Rows(axis), Rows(axis), WHOLE], [SUM])
+            yield Split([Rows(axis), Rows(axis), WHOLE], [SUM], has_one_size=True)
     else:
         # A term may belong to any shard, so each sees them all. They are the smaller tensor.
-        yield Split([WHOLE, WHOLE, None], [Rows(0)], _own_segments)
+        yield Split([WHOLE, WHOLE, None], [rows], _own_segments)
 
 
-def _own_segments(node: Node, inputs: list[tf.Tensor], shard: Shard) -> list[tf.Tensor]:
+def _own_segments(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
     terms, ids, _ = inputs
     count = node.outputs[0].dims[0]
-    start, share = shard.offset_in(count), shard.share_of(count)
-    own = ids - start if start else ids
+    start = shard.offset_in(count)
+    own = ids - shard.number(start, ids.dtype) if start else ids
+    share = shard.number(shard.share_of(count), ids.dtype)
     # The op drops negative ids. The last shard still refuses those beyond the last segment.
-    if start + share < count:
+    if shard.index + 1 < shard.units.shards:
         own = tf.raw_ops.SelectV2(condition=own < share, t=own, e=tf.constant(-1, own.dtype))
     return [tf.math.unsorted_segment_sum(terms, own, share)]
+
+
+@sizing("SparseTensorDenseMatMul")
+def _sparse_product_shape(node: Node) -> list[Sequence[Size | None]]:
+    rows, columns = entries(node.inputs[2]), node.inputs[3].dims
+    return [[rows[node.attr("adjoint_a")], columns[not node.attr("adjoint_b")]]]
+
+
+@rule("SparseTensorDenseMatMul")
+def _sparse_product(node: Node) -> Iterator[Split]:
+    """Each shard takes the entries in its own rows of the sparse matrix."""
+    result, dense, summed = node.outputs[0], node.inputs[3], int(node.attr("adjoint_b"))
+    rows = dense.dims[summed] if node.attr("adjoint_a") else result.dims[0]
+
+    def emit(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
+        places, values, shape, factor = inputs
+        start, count = (shard.number(f(rows), tf.int64) for f in (shard.offset_in, shard.share_of))
+        row = places[:, 0] - start
+        # The shards at either end keep the entries beyond it, for the op to refuse.
+        is_first, is_last = shard.index == 0, shard.index + 1 == shard.units.shards
+        own = tf.where(((row >= 0) | is_first) & ((row < count) | is_last))[:, 0]
+        places = tf.gather(tf.stack([row, places[:, 1]], 1), own)
+        operands = [places, tf.gather(values, own), tf.stack([count, shape[1]]), factor]
+        return graphs.copy_op(node.op, operands, "own")
+
+    if node.attr("adjoint_a"):
+        yield Split([WHOLE, WHOLE, WHOLE, Rows(summed)], [SUM], emit)
+    else:
+        yield Split([WHOLE] * 4, [Rows(0)], emit)
 
 
 def _stays_in_its_row(node: Node, rows: int) -> bool:
     """Whether every term that is not zero provably goes to a segment of its own row."""
     terms, ids, _ = node.inputs
-    stride = node.outputs[0].dims[0] // rows
+    if not rows or node.outputs[0].shape[0] % rows or ids.shape[0] % rows:
+        return False
+    stride = node.outputs[0].shape[0] // rows
     low, high = (
-        np.broadcast_to(bound, ids.dims).reshape(rows, -1)
+        np.broadcast_to(bound, ids.shape).reshape(rows, -1)
         for bound in bounds_of(ids, _where_not_zero(terms, ids))
     )
     starts = np.arange(rows)[:, None] * stride
@@ -80,7 +181,7 @@ def _where_not_zero(terms: Value, ids: Value) -> dict[Value, Bounds]:
 
 def _keeps_places_and_zeros(node: Node) -> bool:
     if node.type == "Transpose" and node.outputs[0].is_static:
-        return sum(size > 1 for size in node.outputs[0].dims) <= 1
+        return sum(size > 1 for size in node.outputs[0].shape) <= 1
     return node.type in ("Reshape", "Neg")
 
 

@@ -1,15 +1,43 @@
 """Ops that move elements about: each rule follows an axis from input to output."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from multi_gpu.partition.ir.layout import WHOLE, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.shares import Share
+from multi_gpu.partition.ir.sizes import Size, could_be_negative
 from multi_gpu.partition.ir.values import Node
-from multi_gpu.partition.rules.arithmetic import broadcast_need
-from multi_gpu.partition.rules.registry import axes_of, named_axes, rule
-from multi_gpu.sharding import Shard
+from multi_gpu.partition.rules.factors import Factors, along, declare, factors, splits_from
+from multi_gpu.partition.rules.registry import entries, named_axes, rule, sizing
+
+Shapes = list[Sequence[Size | None]]
+
+declare({"#->*": "Fill"})
+declare({"*,#->*": "BroadcastTo"}, broadcasts=True)
+
+
+@sizing("Reshape")
+def _reshaped(node: Node) -> Shapes:
+    stated = entries(node.inputs[1])
+    unsure = [at for at, size in enumerate(stated) if size is None or could_be_negative(size)]
+    if len(unsure) > 1 and stated.count(-1) == 1 and None not in stated:
+        unsure = [stated.index(-1)]  # only one may be negative
+    rest = math.prod(size for at, size in enumerate(stated) if at not in unsure and size is not None)
+    can_divide = len(unsure) == 1 and rest and node.inputs[0].rank is not None
+    left = math.prod(node.inputs[0].dims) // rest if can_divide else None
+    return [[left if at in unsure else size for at, size in enumerate(stated)]]
+
+
+@sizing("ExpandDims Squeeze")
+def _with_other_ones(node: Node) -> Shapes:
+    dims: list[Size | None] = list(node.inputs[0].dims)
+    if node.type == "ExpandDims":
+        dims.insert(named_axes(node.inputs[1], len(dims) + 1)[0], 1)
+        return [dims]
+    dropped = [axis % len(dims) for axis in node.attr("squeeze_dims")]
+    return [[size for axis, size in enumerate(dims) if axis not in dropped]] if dropped else []
 
 
 @rule("Reshape ExpandDims Squeeze")
@@ -21,119 +49,101 @@ def _reshape(node: Node) -> Iterator[Split]:
             if math.prod(before[:old]) == math.prod(after[:new]):
                 needs: list[Need] = [Rows(old), Sizes(after, new)]
                 # Squeeze would also drop the axis of a one-row shard, so all three reshape.
-                yield Split(needs, [Rows(new)], _reshape_piece, [node.inputs[0], node.outputs[0]])
+                split = Split(needs, [Rows(new)], _reshape_piece, [node.inputs[0], node.outputs[0]])
+                split.has_one_size = math.prod(before[old + 1 :]) == math.prod(after[new + 1 :])
+                yield split
 
 
-def _reshape_piece(node: Node, inputs: list[tf.Tensor], shard: Shard) -> list[tf.Tensor]:
+def _reshape_piece(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
     return [tf.raw_ops.Reshape(tensor=inputs[0], shape=inputs[1])]
 
 
-@rule("Transpose ConjugateTranspose")
-def _transpose(node: Node) -> Iterator[Split]:
-    for new, old in enumerate(named_axes(node.inputs[1], node.inputs[0].rank)):
-        yield Split([Rows(old), WHOLE], [Rows(new)])
+@factors("Transpose ConjugateTranspose")
+def _transpose(node: Node) -> Factors:
+    rank = node.inputs[0].rank
+    return Factors([range(rank)], [named_axes(node.inputs[1], rank)])
 
 
-@rule("ConcatV2")
-def _concat(node: Node) -> Iterator[Split]:
-    output = node.outputs[0]
-    joined = named_axes(node.inputs[-1], output.rank)
-    for axis in axes_of(output):
-        if axis not in joined:
-            yield Split([*[Rows(axis)] * (len(node.inputs) - 1), WHOLE], [Rows(axis)])
+@factors("ConcatV2")
+def _concat(node: Node) -> Factors:
+    rank = node.outputs[0].rank
+    term = along(rank, *named_axes(node.inputs[-1], rank))
+    return Factors([term] * (len(node.inputs) - 1), [term])
 
 
-@rule("Split SplitV")
-def _split(node: Node) -> Iterator[Split]:
-    source, operand = (1, 0) if node.type == "Split" else (0, 2)
-    divided = named_axes(node.inputs[operand], node.inputs[source].rank)
-    for axis in axes_of(node.inputs[source]):
-        if axis not in divided:
-            needs: list[Need] = [WHOLE] * len(node.inputs)
-            needs[source] = Rows(axis)
-            yield Split(needs, [Rows(axis)] * len(node.outputs))
+@factors("Split SplitV")
+def _split(node: Node) -> Factors:
+    source, axis = (1, 0) if node.type == "Split" else (0, 2)
+    rank = node.inputs[source].rank
+    term = along(rank, *named_axes(node.inputs[axis], rank))
+    return Factors([*[()] * source, term], [term] * len(node.outputs))
 
 
-@rule("Pack")
-def _pack(node: Node) -> Iterator[Split]:
-    added = node.attr("axis") % node.outputs[0].rank
-    for axis in axes_of(node.inputs[0]):
-        yield Split([Rows(axis)] * len(node.inputs), [Rows(axis + (axis >= added))])
+@factors("Pack Unpack OneHot")
+def _with_another_axis(node: Node) -> Factors:
+    rank = (node.inputs if node.type == "Unpack" else node.outputs)[0].rank
+    longer = along(rank, node.attr("axis") % rank)
+    shorter = [label for label in longer if label is not None]
+    if node.type == "Unpack":
+        return Factors([longer], [shorter] * len(node.outputs))
+    return Factors([shorter] * (len(node.inputs) if node.type == "Pack" else 1), [longer])
 
 
-@rule("Unpack")
-def _unpack(node: Node) -> Iterator[Split]:
-    removed = node.attr("axis") % node.inputs[0].rank
-    for axis in axes_of(node.inputs[0]):
-        if axis != removed:
-            yield Split([Rows(axis)], [Rows(axis - (axis > removed))] * len(node.outputs))
+@sizing("Pad PadV2 MirrorPad MirrorPadGrad")
+def _padded(node: Node) -> Shapes:
+    margins, sign = entries(node.inputs[1]), -1 if node.type == "MirrorPadGrad" else 1
+    triples = zip(node.inputs[0].dims, margins[::2], margins[1::2], strict=True)
+    return [[None if a is None or b is None else size + sign * (a + b) for size, a, b in triples]]
 
 
-@rule("OneHot")
-def _one_hot(node: Node) -> Iterator[Split]:
-    added = node.attr("axis") % node.outputs[0].rank
-    for axis in axes_of(node.inputs[0]):
-        yield Split([Rows(axis), WHOLE, WHOLE, WHOLE], [Rows(axis + (axis >= added))])
+@sizing("Slice")
+def _sliced(node: Node) -> Shapes:
+    source, starts, lengths = node.inputs
+    return [
+        [
+            size - start
+            if length == -1 and start is not None
+            else (None if length is None or could_be_negative(length) else length)
+            for size, start, length in zip(
+                source.dims, entries(starts), entries(lengths), strict=True
+            )
+        ]
+    ]
 
 
-def _unchanged_axes(node: Node) -> list[int]:
-    before, after = node.inputs[0].dims, node.outputs[0].dims
-    return [axis for axis, size in enumerate(before) if size == after[axis]]
+@factors("Pad PadV2 MirrorPad MirrorPadGrad Slice")
+def _where_unchanged(node: Node) -> Factors:
+    pairs = enumerate(zip(node.inputs[0].dims, node.outputs[0].dims, strict=True))
+    term = [axis if before == after else None for axis, (before, after) in pairs]
+    return Factors([term], [term], shape_operand=2 if node.type == "Slice" else None)
 
 
-@rule("Pad PadV2 MirrorPad MirrorPadGrad")
-def _pad(node: Node) -> Iterator[Split]:
-    for axis in _unchanged_axes(node):
-        yield Split([Rows(axis), *[WHOLE] * (len(node.inputs) - 1)], [Rows(axis)])
-
-
-@rule("Slice")
-def _slice(node: Node) -> Iterator[Split]:
-    for axis in _unchanged_axes(node):
-        yield Split([Rows(axis), WHOLE, Sizes(node.outputs[0].dims, axis)], [Rows(axis)])
+@sizing("Tile")
+def _tiled(node: Node) -> Shapes:
+    pairs = zip(node.inputs[0].dims, entries(node.inputs[1]), strict=True)
+    return [[None if multiple is None else size * multiple for size, multiple in pairs]]
 
 
 @rule("Tile")
 def _tile(node: Node) -> Iterator[Split]:
+    yield from splits_from(_where_unchanged(node), node)
     before, after = node.inputs[0].dims, node.outputs[0].dims
-    if 0 in before:
-        return
-    multiples = tuple(new // old for old, new in zip(before, after, strict=True))
-    for axis, multiple in enumerate(multiples):
-        if multiple == 1:
-            yield Split([Rows(axis), WHOLE], [Rows(axis)])
-        elif before[axis] == 1:
+    for axis, size in enumerate(before):
+        if size == 1 != after[axis] and 0 not in before:
+            multiples = tuple(new // old for old, new in zip(before, after, strict=True))
             yield Split([WHOLE, Sizes(multiples, axis)], [Rows(axis)])
 
 
-@rule("BroadcastTo")
-def _broadcast(node: Node) -> Iterator[Split]:
-    output = node.outputs[0]
-    for axis in axes_of(output):
-        source = broadcast_need(node.inputs[0], axis, output.rank)
-        yield Split([source, Sizes(output.dims, axis)], [Rows(axis)])
+@sizing("Range")
+def _counted(node: Node) -> Shapes:
+    (start,), (limit,), (step,) = map(entries, node.inputs)
+    return [[limit]] if (start, step) == (0, 1) else []
 
 
-@rule("Fill")
-def _fill(node: Node) -> Iterator[Split]:
-    output = node.outputs[0]
-    for axis in axes_of(output):
-        yield Split([Sizes(output.dims, axis), WHOLE], [Rows(axis)])
-
-
-@rule("GatherV2")
-def _gather(node: Node) -> Iterator[Split]:
-    table, indices, operand = node.inputs
-    (looked_up,) = named_axes(operand, table.rank)
-    shared = node.attr("batch_dims")
-    shared += indices.rank if shared < 0 else 0
-    for axis in axes_of(table):
-        if axis < shared:
-            yield Split([Rows(axis), Rows(axis), WHOLE], [Rows(axis)])
-        elif axis != looked_up:
-            shift = indices.rank - shared - 1 if axis > looked_up else 0
-            yield Split([Rows(axis), WHOLE, WHOLE], [Rows(axis + shift)])
-    # It is cheaper to look a few rows up where a large table lives than to copy it round.
-    if table.is_kept_everywhere or table.nbytes <= node.outputs[0].nbytes:
-        for axis in range(shared, indices.rank):
-            yield Split([WHOLE, Rows(axis), WHOLE], [Rows(looked_up + axis - shared)])
+@factors("XlaDynamicUpdateSlice")
+def _update_slice(node: Node) -> Factors:
+    """The op moves an update back until it fits, so one that fills an axis starts at 0 there."""
+    whole, update = (value.dims for value in node.inputs[:2])
+    axes = range(len(whole))
+    partly = [axis for axis in axes if whole[axis] != update[axis]]
+    return Factors([axes, along(len(axes), *partly)], [axes], fixed=partly)

@@ -1,13 +1,14 @@
 """Strided slices, which is what indexing a tensor makes, and their gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from multi_gpu.partition.ir.layout import WHOLE, Rows, Sizes, Split
+from multi_gpu.partition.ir.sizes import Open, Size, could_be_negative, formula
 from multi_gpu.partition.ir.values import Node, Value
-from multi_gpu.partition.rules.registry import integers, rule
+from multi_gpu.partition.rules.registry import entries, integers, rule, sizing
 
 _MOST_PAD_AXES = 6
 
@@ -51,6 +52,29 @@ def _axes_taken_whole(node: Node, full: Value, part: Value) -> Iterator[_Axis]:
             yield axis
 
 
+@sizing("StridedSliceGrad")
+def _gradient_shape(node: Node) -> list[Sequence[Size | None]]:
+    return [entries(node.inputs[0])]
+
+
+@sizing("StridedSlice")
+def _sliced(node: Node) -> list[Sequence[Size | None]]:
+    full, shape = node.inputs[0], list[Size | None](node.outputs[0].shape)
+    for axis in _kept_axes(node, full):
+        size = full.dims[axis.old]
+        start, end = (
+            default
+            if axis.entry is None or node.attr(f"{name}_mask") >> axis.entry & 1
+            else entries(bound)[axis.entry]
+            for name, bound, default in zip(("begin", "end"), node.inputs[1:], (0, size))  # noqa: B905
+        )
+        if axis.entry is None or node.attr("begin_mask") & node.attr("end_mask") & 1 << axis.entry:
+            shape[axis.new] = size if abs(axis.stride) == 1 else None
+        elif (start, axis.stride) == (0, 1) and end is not None and not could_be_negative(end):
+            shape[axis.new] = size if end == size else formula("min", end, size)
+    return [shape]
+
+
 @rule("StridedSlice")
 def _strided_slice(node: Node) -> Iterator[Split]:
     for axis in _axes_taken_whole(node, node.inputs[0], node.outputs[0]):
@@ -78,6 +102,11 @@ def _margins(node: Node, full: Value, part: Value) -> list[tuple[int, int]] | No
         return None
     begin, margins = integers(node.inputs[1]), []
     for axis, size, kept in zip(axes, full.dims, part.dims, strict=True):
+        if isinstance(size, Open) or isinstance(kept, Open):
+            if size != kept:
+                return None
+            margins.append((0, 0))
+            continue
         is_open = axis.entry is None or node.attr("begin_mask") >> axis.entry & 1
         before, _, _ = slice(None if is_open else begin[axis.entry or 0], None).indices(size)
         margins.append((before, size - before - kept))

@@ -1,0 +1,54 @@
+"""A loop or branch that runs once over all devices, because its shards meet inside it."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from multi_gpu.partition.emit.blocks import BlockEmitter, piece_shape
+from multi_gpu.partition.ir.layout import WHOLE, Layout, Plan, Split
+from multi_gpu.partition.ir.shares import Share
+from multi_gpu.partition.ir.values import LOOPS, Node, Value
+
+# Emits a block whose parameters are given by the callback, and returns its emitter.
+Inner = Callable[[Plan, Callable[[BlockEmitter], None]], BlockEmitter]
+
+
+def emit_spanning(outer: BlockEmitter, node: Node, split: Split, inner: Inner) -> None:
+    def holders(layout: Layout) -> Sequence[Share | None]:
+        return [None] if layout == WHOLE else outer.shards
+
+    def take(emitter: BlockEmitter, value: Value, need: Layout, held: Layout) -> list[tf.Tensor]:
+        return [emitter.piece(value, need, s) if s else emitter.whole(value) for s in holders(held)]
+
+    def put(emitter: BlockEmitter, value: Value, held: Layout, tensors: list[tf.Tensor]) -> None:
+        for shard, tensor in zip(holders(held), tensors, strict=True):
+            emitter.give(value, held, tensor, shard)
+
+    def run(plan: Plan, held: Sequence[Layout], *state: list[tf.Tensor]) -> list[list[tf.Tensor]]:
+        def feed(emitter: BlockEmitter) -> None:
+            for value, tensors in zip(plan.program.inputs, state, strict=True):
+                put(emitter, value, plan.layout(value), tensors)
+
+        emitter = inner(plan, feed)
+        ends = zip(plan.program.outputs, plan.results, held, strict=False)
+        return [take(emitter, *end) for end in ends]
+
+    first, second = split.blocks
+    if node.type in LOOPS:
+        places, layouts = node.carried, second.results
+        pairs = list(zip(places, layouts, strict=True))
+        results = tf.while_loop(
+            lambda *state: run(first, [WHOLE], *state)[0][0],
+            functools.partial(run, second, layouts),
+            [take(outer, node.inputs[at], layout, layout) for at, layout in pairs],
+            [[piece_shape(node.outputs[at], held, s) for s in holders(held)] for at, held in pairs],
+            parallel_iterations=node.attr("parallel_iterations"),
+        )
+    else:
+        branches = [functools.partial(run, plan, split.outputs) for plan in split.blocks]
+        choice = tf.cast(outer.whole(node.inputs[0]), tf.bool)
+        results = node.with_views(tf.compat.v1.cond(choice, *branches, strict=True))
+        places = list(range(len(results)))
+    for at, tensors in zip(places, results, strict=True):
+        put(outer, node.outputs[at], split.outputs[at], tensors)

@@ -1,0 +1,147 @@
+"""A size is a number, or a number times sizes that only the running step knows.
+
+`==` means that two sizes are the same in every batch. Sizes that differ may yet be equal in some.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+# What an unknown counts as where routes are chosen by bytes, so that no batch has a say in them.
+_TYPICAL = 64
+_ages = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Unknown:
+    """The size of one axis of a value, which is measured there."""
+
+    value: Any = field(repr=False)
+    axis: int
+    age: int = field(default_factory=_ages.__next__)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A size that is no product of its operands, such as their sum."""
+
+    operation: str
+    operands: tuple[Size, ...]
+
+    @functools.cached_property
+    def age(self) -> int:
+        return max(unknown.age for unknown in unknowns_in(self.operands))
+
+
+@dataclass(frozen=True)
+class Open:
+    coefficient: int
+    factors: tuple[Unknown | Formula, ...]  # oldest first
+
+    def __mul__(self, other: Size) -> Size:
+        coefficient, factors = _parts(other)
+        return _product(self.coefficient * coefficient, self.factors + factors)
+
+    __rmul__ = __mul__
+
+    def __add__(self, other: Size) -> Size:
+        coefficient, factors = _parts(other)
+        if factors == self.factors or not coefficient:
+            return _product(self.coefficient + coefficient, self.factors)
+        return formula("add", self, other)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -1 * other
+
+    def __rsub__(self, other: int) -> Size:
+        return -1 * self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return quotient(self, other) or formula("floordiv", self, other)
+
+    def __rfloordiv__(self, other: int) -> Size:
+        return formula("floordiv", other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return 0 if quotient(self, other) else formula("mod", self, other)
+
+    def __rmod__(self, other: int) -> Size:
+        return formula("mod", other, self)
+
+
+Size = int | Open
+
+OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": max,
+    "min": min,
+}
+
+
+def _parts(size: Size) -> tuple[int, tuple[Unknown | Formula, ...]]:
+    return (size.coefficient, size.factors) if isinstance(size, Open) else (int(size), ())
+
+
+def _product(coefficient: int, factors: Iterable[Unknown | Formula]) -> Size:
+    ordered = tuple(sorted(factors, key=lambda factor: factor.age))
+    return Open(coefficient, ordered) if coefficient and ordered else coefficient
+
+
+def formula(operation: str, *operands: Size) -> Size:
+    if not any(isinstance(operand, Open) for operand in operands):
+        return int(OPERATIONS[operation](*operands))
+    return Open(1, (Formula(operation, operands),))
+
+
+def quotient(size: Size, divisor: Size) -> Size | None:
+    """None unless the division leaves no remainder in any batch."""
+    (above, factors), (below, others) = _parts(size), _parts(divisor)
+    if not below or above % below or not Counter(others) <= Counter(factors):
+        return None
+    return _product(above // below, (Counter(factors) - Counter(others)).elements())
+
+
+def could_be_one(size: Size | None) -> bool:
+    return size is None or _parts(size)[0] == 1
+
+
+def broadcast(sizes: Iterable[Size]) -> Size:
+    """The size of an axis on which these meet, where those that are 1 stretch."""
+    candidates = dict.fromkeys(part for size in sizes if size != 1 for part in _met(size))
+    firm = [size for size in candidates if not could_be_one(size)]
+    if firm or len(candidates) < 2:
+        return min(firm or candidates, key=lambda size: isinstance(size, Open), default=1)
+    return formula("broadcast", *sorted(candidates, key=lambda size: _parts(size)[1][-1].age))
+
+
+def _met(size: Size) -> tuple[Size, ...]:
+    match size:
+        case Open(1, (Formula("broadcast", operands),)):
+            return operands
+    return (size,)
+
+
+def could_be_negative(size: Size) -> bool:
+    coefficient, factors = _parts(size)
+    operands = (each for f in factors if isinstance(f, Formula) for each in f.operands)
+    return coefficient < 0 or any(map(could_be_negative, operands))
+
+
+def unknowns_in(sizes: Iterable[Size | None]) -> Iterator[Unknown]:
+    for factor in (each for size in sizes if isinstance(size, Open) for each in size.factors):
+        yield from [factor] if isinstance(factor, Unknown) else unknowns_in(factor.operands)
+
+
+def typical(size: Size) -> int:
+    coefficient, factors = _parts(size)
+    return int(coefficient * _TYPICAL ** len(factors))
