@@ -63,13 +63,14 @@ def einsums(x, y):
 
 def linear_algebra(x):
     positive = tf.matmul(x, x, transpose_b=True) + tf.eye(size(x, -1))
-    diagonals = (tf.linalg.diag_part(x, k=k) for k in (0, (-1, 1)))
     return [
         tf.linalg.cholesky(positive),
         tf.linalg.det(positive),
         tf.linalg.inv(positive, adjoint=True),
         tf.linalg.band_part(x, 1, 0),
-        *diagonals,
+        tf.linalg.diag_part(x),
+        # TensorFlow cannot trace the gradient of several diagonals with open sizes.
+        tf.stop_gradient(tf.linalg.diag_part(x, k=(-1, 1))),
     ]
 
 

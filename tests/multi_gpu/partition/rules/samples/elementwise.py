@@ -33,11 +33,8 @@ def _dtype_of(definition, argument):
     if argument.type:
         return tf.as_dtype(argument.type)
     kernels = kernels_of(definition.name, "CPU")
-    return next(
-        dtype
-        for dtype in OPERANDS
-        if any(_takes(kernel, argument.type_attr, dtype) for kernel in kernels)
-    )
+    taken = (t for t in OPERANDS if any(_takes(k, argument.type_attr, t) for k in kernels))
+    return next(taken, tf.float32)
 
 
 def _function_of(definition):

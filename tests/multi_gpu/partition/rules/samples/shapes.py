@@ -75,9 +75,18 @@ def gathers(x, y):
 
 def segment_sums(x, y):
     rows = size(x, 0)
-    in_own_row = indices(y, 2) + 2 * tf.range(rows)[:, None]
+    starts = size(x, -1) * tf.range(rows)[:, None]
+    # Each way in which the graph can prove that an id stays in its own row.
+    places = [
+        indices(y, size(x, -1)),
+        tf.argmax(x, -1, tf.int32),
+        tf.squeeze(tf.math.top_k(tf.stop_gradient(x)).indices, -1),
+        tf.minimum(tf.maximum(indices(y, 9) - 3, 0), size(x, -1) - 1),
+    ]
     return [
-        tf.math.unsorted_segment_sum(x, in_own_row, 2 * rows),
+        *(tf.math.unsorted_segment_sum(x, starts + each, size(x, -1) * rows) for each in places),
+        # These ids stray into the row before.
+        tf.math.unsorted_segment_sum(x, starts + places[0] - 1, size(x, -1) * rows),
         # Into fewer places than there are terms, and into more. An id of -1 drops its term.
         *(tf.math.unsorted_segment_sum(x, indices(y, n + 1) - 1, n) for n in (rows, 9 * rows)),
         tf.math.unsorted_segment_sum(x, indices(y[:, 0], rows), rows),
