@@ -1,8 +1,9 @@
 """TensorFlow's private graph machinery."""
 
 import copy
+import functools
 import hashlib
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -147,13 +148,33 @@ def definitions_within(
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> list[tf.Tensor]:
     """Add an op like `op`, on other inputs, to the current graph."""
     graph = tf.compat.v1.get_default_graph()
-    attrs = {key: value for key, value in op.node_def.attr.items() if key not in _STALE_ATTRS}
+    attrs = _attributes(op)
     kind = _add_callees(op.graph, op.type, attrs.values())
     dtypes = [output.dtype for output in op.outputs]
     added = graph._create_op_internal(kind, list(inputs), dtypes, attrs=attrs, name=name)
     pass_on_variables(op.outputs, added.outputs)
     keep_differentiable(added)
     return list(added.outputs)
+
+
+def _attributes(op: tf.Operation) -> dict[str, AttrValue]:
+    return {key: value for key, value in op.node_def.attr.items() if key not in _STALE_ATTRS}
+
+
+def attributes_key(op: tf.Operation) -> Hashable:
+    return frozenset((key, value.SerializeToString()) for key, value in _attributes(op).items())
+
+
+def add_op(kind: str, inputs: Sequence[tf.Tensor], name: str, **attrs: Any) -> tf.Tensor:
+    """Add an op with one output, at a third of the cost of `tf.raw_ops`."""
+    values = {key: _attribute(value) for key, value in attrs.items()}
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(kind, list(inputs), attrs=values, name=name).outputs[0]
+
+
+def _attribute(value: tf.DType | tf.TensorShape) -> AttrValue:
+    is_type = isinstance(value, tf.DType)
+    return AttrValue(type=value.as_datatype_enum) if is_type else AttrValue(shape=value.as_proto())
 
 
 def _add_callees(source: tf.Graph, kind: str, attrs: Iterable[AttrValue]) -> str:
@@ -237,6 +258,27 @@ def mark_for_xla(op: tf.Operation, scope: str) -> None:
     """Let XLA fuse `op` with its neighbours of the same scope."""
     op._set_attr("_XlaCompile", AttrValue(b=True))
     op._set_attr("_XlaScope", AttrValue(s=scope.encode()))
+
+
+@contextmanager
+def arithmetic_as_written() -> Iterator[None]:
+    """For functions run here, Grappler regroups no arithmetic, which it does by known sizes."""
+    eager = context.context()
+    usual = eager.function_call_options
+    config = _without_regrouping(usual.config_proto_serialized)
+    eager.function_call_options = context.FunctionCallOptions(usual.executor_type, config)
+    try:
+        yield
+    finally:
+        eager.function_call_options = usual
+
+
+@functools.cache
+def _without_regrouping(serialized: bytes) -> Any:
+    config = tf.compat.v1.ConfigProto.FromString(serialized)
+    options = config.graph_options.rewrite_options
+    options.constant_folding = options.arithmetic_optimization = options.OFF
+    return config
 
 
 def tape_is_recording() -> bool:

@@ -39,6 +39,15 @@ def all_layers(model: keras.Model) -> list[keras.layers.Layer]:
     return list(model._flatten_layers())
 
 
+def has_fixed_inputs(model: keras.Model) -> bool:
+    """Whether the model states every size of its inputs, the batch's aside."""
+    try:
+        inputs = tf.nest.flatten(model.inputs)
+    except (AttributeError, ValueError):  # it has no graph of layers, or not yet
+        return False
+    return all(each is not None and None not in tuple(each.shape)[1:] for each in inputs)
+
+
 def weights_so_far(model: keras.Model) -> list[Weight]:
     """Keras 2 refuses to list the weights of a model whose own `build` has not yet run."""
     try:

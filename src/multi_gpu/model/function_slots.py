@@ -11,6 +11,7 @@ from typing import Any
 from multi_gpu.compat import keras, step_functions
 from multi_gpu.compat.types import Nest
 from multi_gpu.model import own_rows
+from multi_gpu.model.generating import GenerateFunctions
 from multi_gpu.model.steps import StepFunction, share_chief_state
 from multi_gpu.model.tracing import batch_rows, warn_unsplit
 from multi_gpu.model.variables import place_variables
@@ -35,6 +36,10 @@ class FunctionSlots:
         self.last_batch_rows: int | None = None
         self.uses = 0
         """How often work has been given to the devices."""
+        self.generate = GenerateFunctions(model, sharding, self.note_use)
+
+    def note_use(self) -> None:
+        self.uses += 1
 
     def get(self, kind: str) -> Function | None:
         model, slot = self._model, self._slots.get(kind)
@@ -73,7 +78,7 @@ class FunctionSlots:
             return StepFunction(self._model, kind, self.sharding, self._note_batch)
 
     def _note_batch(self, batch: Nest) -> None:
-        self.uses += 1
+        self.note_use()
         rows, parts = batch_rows(batch), self.sharding.workers if self.sharding.own_rows else 1
         self.last_batch_rows = rows and rows * parts
 

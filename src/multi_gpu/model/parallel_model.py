@@ -98,7 +98,7 @@ class ParallelModel(Handle):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if models.is_symbolic((args, kwargs)):  # the new graph's node must name this handle
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
-        self._wrapping.functions.uses += 1
+        self._wrapping.functions.note_use()
         return self._wrapping.forward(args, kwargs)
 
     def reset_states(self, *args: Any, **kwargs: Any) -> Any:
@@ -138,10 +138,17 @@ def _generator(generate: Any) -> Any:
     return run
 
 
+def _make_generate_function(self: ParallelModel) -> Any:
+    plain = self._wrapping.model.make_generate_function()
+    return self._wrapping.functions.generate.in_place_of(plain)
+
+
 @functools.cache
 def _parallel_class(model_class: type) -> type:
     generate = inspect.getattr_static(model_class, "generate", None)
     own = {"generate": _generator(generate)} if inspect.isfunction(generate) else {}
+    if hasattr(model_class, "make_generate_function"):
+        own["make_generate_function"] = _make_generate_function
     return type(model_class)(model_class.__name__, (ParallelModel, model_class), own)
 
 

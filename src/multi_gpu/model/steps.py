@@ -1,6 +1,7 @@
 """A model's own train, test and predict steps, run shard by shard."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -36,6 +37,8 @@ class Step:
     It is traced with the signature `spec`, or else with each batch's own shapes.
     """
 
+    uses_autograph = calls.STEPS_USE_AUTOGRAPH
+
     def __init__(
         self,
         model: keras.Model,
@@ -46,12 +49,15 @@ class Step:
         shapes: Iterator[int] | None = None,
         mirrors: Mirrors | None = None,
     ) -> None:
+        if sharding.fixed_shards and not models.has_fixed_inputs(model):
+            # Keras 3.16 knows the sizes of the first batch that it meets, whichever that is.
+            sharding = dataclasses.replace(sharding, rounds_as_if_open=True)
         self._mirrors = mirrors or Mirrors()
         self._model = model
         self._kind = kind
         self._spec = own_rows.whole_spec(spec, sharding.workers) if sharding.own_rows else spec
         self._tracer = Tracer(f"{kind}_step", sharding, xla, all_reduce=True, shapes=shapes)
-        self._whole = tf.function(self._plain_step, autograph=calls.STEPS_USE_AUTOGRAPH)
+        self._whole = tf.function(self._plain_step, autograph=self.uses_autograph)
         self.function = tf.function(self._sharded_step, autograph=False)
         self._given_spec = spec
         self._open: dict[Opening, ConcreteFunction | None] = {}
@@ -69,7 +75,11 @@ class Step:
 
     def run_graph(self, batch: Nest) -> Nest:
         self._mirrors.refresh()
-        return self.graph_for(batch)(batch)
+        function = self.graph_for(batch)
+        if not self._tracer.sharding.rounds_as_if_open:
+            return function(batch)
+        with graphs.arithmetic_as_written():
+            return function(batch)
 
     def graph_for(self, batch: Nest) -> Callable[[Nest], Nest]:
         sharding, spec = self._tracer.sharding, self._given_spec

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from multi_gpu import UnsplitWarning, placement, to_multi_gpu, verify, weights_sha256
-from multi_gpu.compat import keras
+from multi_gpu import placement, to_multi_gpu, verify, weights_sha256
+from multi_gpu.compat import graphs, keras
+from multi_gpu.diagnostics.placement.executed import tally
 
 hub = pytest.importorskip("keras_hub")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::multi_gpu.UnsplitWarning")]
@@ -93,9 +94,36 @@ def test_verify_and_placement_take_raw_strings():
     assert placement(to_multi_gpu(model, 4), texts).busiest_work_share < 0.3
 
 
-def test_generate_gives_the_same_tokens_and_says_that_it_uses_one_device():
-    model = gpt2()[0]
-    model.compile(sampler="greedy")
-    with pytest.warns(UnsplitWarning, match="generate is not divided"):
-        ours = to_multi_gpu(model, 4).generate(text, stop_token_ids=None)
-    np.testing.assert_equal(ours, model.generate(text, stop_token_ids=None))
+SAMPLERS = {
+    "greedy": lambda: "greedy",
+    "top_k": lambda: hub.samplers.TopKSampler(k=3, seed=1),
+    "top_p": lambda: hub.samplers.TopPSampler(p=0.8, seed=1),
+    "beam": lambda: hub.samplers.BeamSampler(num_beams=2),
+}
+
+
+@pytest.mark.parametrize(
+    ("make", "sampler", "stop", "xla"),
+    [
+        *((gpt2, sampler, (3, 4, 5), False) for sampler in SAMPLERS),
+        (gpt2, "top_k", None, True),
+        (llama, "greedy", None, False),
+        (mixtral, "top_k", (3,), False),
+    ],
+)
+def test_generate_spreads_its_prompts_and_gives_the_same_tokens(
+    make, sampler, stop, xla, xla_allowed
+):
+    def tokens(wrap):
+        keras.utils.set_random_seed(0)
+        model = make()[0]
+        model.compile(sampler=SAMPLERS[sampler](), jit_compile=xla)
+        handle = wrap(model)
+        return [handle.generate(text, stop_token_ids=stop) for _ in range(2)]
+
+    with graphs.executed_graphs() as functions:
+        ours = tokens(lambda model: to_multi_gpu(model, 4))
+    np.testing.assert_equal(ours, tokens(lambda model: model))
+    flops = [work.flops for work in tally(functions).values()]
+    assert len(flops) >= 4
+    assert xla or max(flops) < 0.3 * sum(flops)

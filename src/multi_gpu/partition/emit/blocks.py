@@ -32,6 +32,8 @@ from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Value
 
 SHARD_SCOPE = "shard_"
 EXCHANGE_SCOPE = "exchange"
+# On no rows, their kernels fail, give another shape or leave the result's memory as it was.
+_NEED_A_ROW = ("Conv", "DepthwiseConv", "MirrorPad", "MaxPool", "AvgPool")
 _ADDITIONS = ("Add", "AddV2", "AddN")
 
 
@@ -90,7 +92,7 @@ class BlockEmitter:
         """
         held = {(value, need) for value, need, _ in self._pieces}
         held.update((value, None) for value in self._whole)
-        wanted = {pair for pair in needs if not (is_constant(pair[0]) or pair[0].is_sizes)}
+        wanted = {pair for pair in needs if not (is_constant(pair[0]) or pair[0].is_literal)}
         missing = {value for value, _ in wanted - held}
         self._whole = {v: t for v, t in self._whole.items() if v in missing or (v, None) in wanted}
         self._pieces = {
@@ -135,7 +137,10 @@ class BlockEmitter:
     def _run_split(self, node: Node, split: Split, shard: Share) -> None:
         inputs = [self.piece(value, need, shard) for value, need in split.needs(node)]
         name = f"{SHARD_SCOPE}{shard.index}"
-        if split.blocks or split.emit:
+        if node.type.startswith(_NEED_A_ROW) and _could_be_empty(node, split, shard):
+            with scope(f"{name}/{node.name}", shard.device):
+                outputs = _with_a_row_at_least(node, split, inputs)
+        elif split.blocks or split.emit:
             with scope(f"{name}/{node.name}", shard.device):
                 outputs = self._own_op(node, split, inputs, shard)
         else:
@@ -161,7 +166,7 @@ class BlockEmitter:
     def _make_whole(self, value: Value) -> tf.Tensor:
         if is_constant(value):
             return constant(value)
-        if value.is_sizes:
+        if value.is_literal:
             return self._from_sizes(value, None)
         return self._pieces[value, COPIES, self.shards[0].index]
 
@@ -192,7 +197,7 @@ class BlockEmitter:
             # A whole value enters a sum over shards once.
             with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
                 return tf.zeros(shard.measure(value.dims), value.dtype)
-        if value.is_sizes:
+        if value.is_literal and value.sizes is not None:
             with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
                 return self._from_sizes(value, shard)
         return self._copy(value, shard)
@@ -209,6 +214,27 @@ def piece_shape(value: Value, layout: Need, shard: Share | None) -> tf.TensorSha
         return value.shape
     sizes = Sizes(value.dims, layout.axis).of(shard)
     return tf.TensorShape([None if isinstance(size, Open) else size for size in sizes])
+
+
+def _could_be_empty(node: Node, split: Split, shard: Share) -> bool:
+    cut = [value.dims[need.axis] for value, need in split.needs(node) if isinstance(need, Rows)]
+    return isinstance(shard.units.of(cut[0]), Open)
+
+
+def _with_a_row_at_least(node: Node, split: Split, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """A row of zeros adds nothing to a kernel's gradient, and is cut from any other result."""
+    operands = []
+    for tensor, need in zip(inputs, split.inputs, strict=True):
+        if isinstance(need, Rows):
+            rows = tf.shape(tensor)[need.axis]
+            margins = [[0, 0]] * tensor.shape.rank
+            margins[need.axis] = [0, 1 - tf.minimum(rows, 1)]
+            tensor = tf.pad(tensor, margins)
+        elif isinstance(need, Sizes):
+            tensor = tf.maximum(tensor, [int(at == need.axis) for at in range(len(need.sizes))])
+        operands.append(tensor)
+    (result,), (layout,) = graphs.copy_op(node.op, operands, "op"), split.outputs
+    return [result[(slice(None),) * layout.axis + (slice(rows),)] if isinstance(layout, Rows) else result]
 
 
 def under_xla(emit: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
@@ -250,7 +276,8 @@ def _emit_blocks(
 ) -> list[tf.Tensor]:
     """One shard's own copy of a loop, branch or compiled call."""
     own = len(node.carried) if node.type in LOOPS else int(node.type not in CALLS)
-    captured = dict(zip(split.needs(node)[own:], inputs[own:], strict=True))
+    pairs = (pair for block in split.blocks for pair in block.captures)
+    captured = dict(zip(pairs, inputs[own:], strict=True))
 
     def run_block(plan: Plan, *parameters: tf.Tensor) -> list[tf.Tensor]:
         emitter = BlockEmitter(plan, [shard], outer)

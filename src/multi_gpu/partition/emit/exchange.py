@@ -49,7 +49,7 @@ def barrier(tensor: tf.Tensor) -> tf.Tensor:
         return tensor
     if tensor.dtype == tf.bool:  # it has no rounding, and a GPU would check it in host memory
         return tf.identity(tensor, "barrier")
-    return tf.raw_ops.EnsureShape(input=tensor, shape=tensor.shape, name="barrier")
+    return graphs.add_op("EnsureShape", [tensor], "barrier", T=tensor.dtype, shape=tensor.shape)
 
 
 def ordered_sum(terms: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -205,8 +205,7 @@ class Exchange:
             if self._has_all_reduce and self.sharding.owners is None:
                 return self._all_reduce(pieces, checks)[0]
         pieces = self._from_all_workers(pieces, [value.dims] * len(self.shards))
-        # With fixed shards, an open size must have no say in the order of additions.
-        if large_sum or (layout.reduction == "Sum" and self.sharding.fixed_shards and value.rank):
+        if large_sum or (layout.reduction == "Sum" and self.sharding.rounds_as_if_open and value.rank):
             return self._sum_in_order(pieces, self.home, is_direct=not large_sum)
         return _REDUCERS[layout.reduction](_widened(tf.stack(pieces)), axis=0)
 

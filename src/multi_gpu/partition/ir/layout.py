@@ -18,6 +18,7 @@ class Held(Enum):
     WHOLE = "in one piece"
     COPIES = "every shard has computed all of it"
     OWN_ROWS = "every worker's host has an equal part of the rows"
+    ITEMS = "every shard has a list with an item for each of its rows"
     PRIVATE = "every shard has scratch data that means nothing to the others"
 
 
@@ -55,7 +56,7 @@ Layout = Held | Rows | Partial
 Need = Layout | Sizes | None
 Emit = Callable[[Node, list[tf.Tensor], Share], list[tf.Tensor]]
 
-WHOLE, COPIES, PRIVATE = Held.WHOLE, Held.COPIES, Held.PRIVATE
+WHOLE, COPIES, ITEMS, PRIVATE = Held.WHOLE, Held.COPIES, Held.ITEMS, Held.PRIVATE
 SUM = Partial()
 
 

@@ -91,8 +91,8 @@ class Value:
     @property
     def dims(self) -> tuple[Size, ...]:
         """A size of which nothing is known becomes an unknown of its own."""
-        dims = list(self.shape)
-        for axis, size in enumerate(dims):
+        dims = self.shape.as_list()
+        for axis, size in enumerate(dims if None in dims else ()):
             if size is None:
                 if axis not in self.open_sizes:
                     self.open_sizes[axis] = Open(1, (Unknown(self, axis),))
@@ -114,9 +114,9 @@ class Value:
         return np.full(self.shape, None) if known is None else np.asarray(known).astype(object)
 
     @property
-    def is_sizes(self) -> bool:
-        """Whether it is made from its `sizes` wherever it is needed."""
-        return self.sizes is not None and self.node is None
+    def is_literal(self) -> bool:
+        """Whether it is made from `folded` or `sizes`, wherever it is needed."""
+        return self.node is None and (self.sizes is not None or self.folded is not None)
 
     @property
     def measured_on(self) -> list[Value]:

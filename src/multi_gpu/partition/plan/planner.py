@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from multi_gpu.partition.ir.layout import (
     COPIES,
+    ITEMS,
     PRIVATE,
     SUM,
     WHOLE,
@@ -30,6 +31,7 @@ from multi_gpu.partition.ir.shares import Units, selection_of
 from multi_gpu.partition.ir.sizes import Open, Size, unknowns_in
 from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Program, Value
 from multi_gpu.partition.ir.work import heavy_work_and_its_sources, is_heavy, is_product
+from multi_gpu.partition.plan.row_loops import RowLoop, as_row_loop
 from multi_gpu.partition.plan.sums import is_product_of, shrinking_sums, terms_of
 from multi_gpu.partition.rules import splits_of
 from multi_gpu.partition.rules.draws import divides_under_xla
@@ -100,6 +102,7 @@ class _Planner:
         # Whole values that hold rows all the same, so that heavy work on them is worth splitting.
         self.row_like: set[Value] = set()
         self._chosen: dict[Node, Split] = {}
+        self._row_loops: dict[Value, RowLoop] = {}
         self._own = {*program.inputs, *(value for node in program.nodes for value in node.outputs)}
         self._uses = Counter(value for node in program.nodes for value in node.inputs)
         self._uses.update(program.outputs)
@@ -166,7 +169,7 @@ class _Planner:
                 self.row_like.update(filter(self._could_hold_rows, node.outputs))
 
     def _holds_rows(self, value: Value) -> bool:
-        return value in self.row_like or isinstance(self.layout(value), Rows)
+        return value in self.row_like or isinstance(layout := self.layout(value), Rows) or layout == ITEMS
 
     def _could_hold_rows(self, value: Value) -> bool:
         return value.is_opaque or not value.is_static or any(map(self._counts_rows, value.dims))
@@ -238,14 +241,35 @@ class _Planner:
             return None
         # Only a whole loop or branch is sure to be compiled.
         is_copyable = node.type in CALLS or not (self.context.xla and node.draws)
-        if is_copyable and not node.is_stateful and (split := self._try_blocks(node, spans=False)):
-            return split
+        if is_copyable and not node.is_stateful:
+            if split := self._split_turns(node) or self._try_blocks(node, spans=False):
+                return split
         can_span = self.spans and self.context.can_span and node.type not in CALLS
         if can_span and is_heavy(node) and any(map(self._holds_rows, node.inputs)):
             split = self._try_blocks(node, spans=True) if _keeps_state_in_variables(node) else None
             runs = (item for block in (split.blocks if split else ()) for item in block.runs.items())
             return split if any(is_heavy(inner) and any(each) for inner, each in runs) else None
         return None
+
+    def _split_turns(self, node: Node) -> Split | None:
+        loop = as_row_loop(node, self.layout, self._row_loops) if node.type in LOOPS else None
+        if loop is None:
+            return None
+        starts = [node.inputs[index] for index in node.carried]
+        split = Split(list(loop.carried), _at_carried(node, loop.carried), operands=starts)
+        split.inputs = [
+            WHOLE if layout == PRIVATE and start.is_index else layout
+            for start, layout in zip(starts, loop.carried, strict=True)
+        ]
+        for program in node.blocks:
+            planner = _Planner(program, self.context, self, spans=False)
+            planner._chosen = loop.changed
+            plan = planner.trace_demands([WHOLE] * len(program.outputs))
+            starts += [value for value, _ in plan.captures]
+            split.inputs += [loop.captured.get(value, WHOLE) for value, _ in plan.captures]
+            split.blocks += (plan,)
+        self._row_loops |= dict.fromkeys(node.outputs, loop)
+        return split
 
     def _try_blocks(self, node: Node, spans: bool) -> Split | None:
         try:
@@ -362,7 +386,7 @@ class _Planner:
             plan.captures = [
                 (value, need)
                 for value, needs in demands.items()
-                if value not in self._own and not value.is_sizes
+                if value not in self._own and not value.is_literal
                 for need in needs
             ]
         return plan
@@ -371,7 +395,7 @@ class _Planner:
         """The run of `node` that serves a demand on one of its outputs."""
         # An item of a whole list is sliced: the list itself may not be divisible.
         from_list = not node.outputs[index].is_opaque and any(v.is_opaque for v in node.inputs)
-        if node not in self._chosen and isinstance(need, Rows) and not from_list:
+        if node not in self._chosen and _is_per_shard(need) and not from_list:
             for split in self._splits(node):
                 if split.outputs[index] == need:
                     return split
@@ -405,7 +429,7 @@ def _at_carried(node: Node, layouts: Sequence[Layout]) -> list[Layout]:
 
 
 def _is_per_shard(layout: Need) -> bool:
-    return isinstance(layout, Rows) or layout == PRIVATE
+    return isinstance(layout, Rows) or layout in (ITEMS, PRIVATE)
 
 
 def _follows_from_whole(need: Layout) -> bool:

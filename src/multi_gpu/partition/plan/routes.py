@@ -153,7 +153,7 @@ def _made_in_place(
             continue
         elif not after_statistics.isdisjoint(node.inputs):
             after_statistics.add(value)
-        elif is_constant or not all(v in at_hand or v.is_known or v.is_sizes for v in node.inputs):
+        elif is_constant or not all(v in at_hand or v.is_known or v.is_literal for v in node.inputs):
             continue
         made.add(value)
         at_hand.add(value)

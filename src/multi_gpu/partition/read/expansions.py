@@ -8,9 +8,6 @@ from functools import partial
 
 import tensorflow as tf
 
-from multi_gpu.compat import graphs
-from multi_gpu.partition.ir.values import Value
-
 
 def expansion_of(op: tf.Operation, shapes: Sequence[tf.TensorShape]) -> tf.Graph | None:
     """A graph of simpler ops with the inputs and outputs of `op`, if it needs one."""
@@ -22,18 +19,6 @@ def expansion_of(op: tf.Operation, shapes: Sequence[tf.TensorShape]) -> tf.Graph
         tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(shapes, op.inputs, strict=True)
     ]
     return tf.function(partial(expand, op), autograph=False).get_concrete_function(specs).graph
-
-
-def with_kept_axes(op: tf.Operation, inputs: list[Value], scratch: tf.Graph) -> tf.Operation:
-    """A broadcast's gradient sums over axes that only the step may know. This keeps its rank."""
-    source = inputs[1].node if op.type == "Sum" and not op.get_attr("keep_dims") else None
-    if source is None or source.type != "BroadcastGradientArgs":
-        return op
-    if any(user.type != "Reshape" for user in op.outputs[0].consumers()):
-        return op
-    with scratch.as_default():
-        terms, axes = (graphs.stand_in(value.source, value.shape) for value in inputs)
-        return tf.raw_ops.Sum(input=terms, axis=axes, keep_dims=True).op
 
 
 def _count(x: tf.Tensor, axes: list[int], dtype: tf.DType) -> tf.Tensor:

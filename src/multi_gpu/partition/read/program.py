@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import derivatives, graphs
+from multi_gpu.compat.op_types import SWITCHES
 from multi_gpu.partition.ir.sizes import Open
 from multi_gpu.partition.ir.values import BRANCHES, CALLS, LOOPS, Node, Program, Value
-from multi_gpu.partition.read.expansions import expansion_of, with_kept_axes
+from multi_gpu.partition.read.expansions import expansion_of
 from multi_gpu.partition.read.folding import (
     fold_node,
     fold_query,
@@ -19,6 +21,7 @@ from multi_gpu.partition.read.folding import (
     truth,
 )
 from multi_gpu.partition.read.inference import (either_item, forget_foreign_sizes, infer, is_empty, is_one, item_after_loop)
+from multi_gpu.partition.read.rewrites import Rewrite, as_einsum, with_kept_axes
 from multi_gpu.partition.read.stated_shapes import StatedShapes
 from multi_gpu.partition.read.twins import TWINS, take_apart
 from multi_gpu.partition.read.versions import Versions
@@ -33,6 +36,7 @@ def read_program(
     stated: StatedShapes | None = None,
     device_type: str = "CPU",
     equal_axes: Sequence[Sequence[tuple[int, int]]] = (),
+    rounds_as_if_open: bool = False,
 ) -> Program:
     """The program of a traced function, whose inputs are `parameters` or the graph's own.
 
@@ -49,6 +53,7 @@ def read_program(
         if tensor.op.type == "Const":
             known[index] = folded(tensor, tf.get_static_value(tensor))
     reader.made_here.update(inputs)
+    reader.rewrites += [as_einsum] * rounds_as_if_open
     for (first, axis), *others in equal_axes:
         for index, own_axis in others:
             if isinstance(size := inputs[first].dims[axis], Open):
@@ -66,12 +71,14 @@ class _Reader:
     ) -> None:
         self.nodes: list[Node] = []
         self.custom_gradients: list[str] = outer.custom_gradients if outer else []
+        self.rewrites: list[Rewrite] = outer.rewrites if outer else [with_kept_axes]
         self._outer = outer
         self._stated = stated or {}
         # None in a loop or branch, whose intermediates reach the gradient in lists and optionals.
         self._versions = versions
         self.made_here: set[Value] = set()
         self._written: set[Value] = set()  # the variables that the block's op may change
+        self._repeatable: dict[Hashable, list[Value]] = {}
         self._scratch: tf.Graph = outer._scratch if outer else tf.Graph()
 
     def read(
@@ -87,13 +94,24 @@ class _Reader:
             if op.type == "NoOp" or (op.outputs and op.outputs[0].name in values):
                 continue
             inputs = [values[tensor.name] for tensor in op.inputs]
-            results = self._read_op(op, inputs, prefix + op.name)
+            results = [self._shared(v) for v in self._read_op(op, inputs, prefix + op.name)]
             for tensor, value in zip(op.outputs, results, strict=False):
                 # What a branch knows of an outer value's shape may hold only in that branch.
                 if not value.is_static and (self._outer is None or value in self.made_here):
                     value.narrow(tensor.shape)
                 values[tensor.name] = value
         return [values[tensor.name] for tensor in graph.outputs]
+
+    def _shared(self, value: Value) -> Value:
+        """One value for all small constants that are equal, so that each device makes it once."""
+        is_literal = value.node is None or value.node.type == "Const"
+        if not (is_literal and is_small_constant(value)):
+            return value
+        array = np.asarray(value.constant)
+        key = value.dtype, array.shape, array.tobytes()
+        if key not in self._repeatable:
+            self._repeatable[key] = [folded(value.source, array)]
+        return self._repeatable[key][0]
 
     def _read_op(self, op: tf.Operation, inputs: list[Value], name: str) -> list[Value]:
         kind = op.type
@@ -104,7 +122,8 @@ class _Reader:
         if (answers := fold_query(op, inputs)) is not None:
             return answers
         shapes = [value.shape for value in inputs]
-        op = with_kept_axes(op, inputs, self._scratch)
+        for rewrite in self.rewrites:
+            op, inputs = rewrite(op, inputs, self._scratch)
         if kind in CALLS and graphs.can_be_inlined(op):
             results = self.read(graphs.function_graph(op, "f", shapes), inputs, f"{name}/")
             inline = functools.partial(self.read, prefix=f"{name}/swapped/")
@@ -116,6 +135,21 @@ class _Reader:
             return self.read(expansion, inputs, f"{name}/")
         if kind == "ReadVariableOp" and self._outer and self._is_unchanged(inputs[0]):
             return self._outer._read_op(op, inputs, name)  # once, outside the block
+        if (key := self._key_if_repeatable(op, inputs)) is None:
+            return self._read_node(op, inputs, name)
+        if key not in self._repeatable:
+            self._repeatable[key] = self._read_node(op, inputs, name)
+        return self._repeatable[key]
+
+    def _key_if_repeatable(self, op: tf.Operation, inputs: list[Value]) -> Hashable | None:
+        """Grappler would merge equal ops too, but only after each had been made for each shard."""
+        is_plain = inputs and op.type not in (*CALLS, *LOOPS, *BRANCHES, *SWITCHES)
+        if is_plain and not (op.device or graphs.is_stateful(op) or any(v.is_opaque for v in inputs)) and all(t.dtype != tf.variant for t in op.outputs):
+            return op.type, *inputs, graphs.attributes_key(op)
+        return None
+
+    def _read_node(self, op: tf.Operation, inputs: list[Value], name: str) -> list[Value]:
+        kind = op.type
         if kind in TWINS and self._outer is None:
             reservation, op, inputs = take_apart(op, inputs, name, self._scratch)
             self.nodes.append(reservation)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from multi_gpu.partition.ir.layout import WHOLE, Need, Partial, Rows, Split
+from multi_gpu.partition.ir.layout import ITEMS, WHOLE, Need, Partial, Rows, Split
 from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.ir.sizes import could_be_one
 from multi_gpu.partition.ir.values import Node, Value
@@ -48,6 +48,7 @@ def _on_lists_too(node: Node) -> Iterator[Split]:
     if not node.outputs[0].is_opaque:
         yield from splits_from(parse("*+->*", node), node)
         return
+    yield Split([ITEMS] * len(node.inputs), [ITEMS])
     for axis in axes_of(node.outputs[0]):
         yield Split([broadcast_need(value, axis, 0) for value in node.inputs], [Rows(axis)])
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.ir.layout import COPIES, PRIVATE, WHOLE, Layout, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.layout import COPIES, ITEMS, PRIVATE, WHOLE, Layout, Need, Rows, Sizes, Split
 from multi_gpu.partition.ir.values import Node, Value
 from multi_gpu.partition.rules.registry import axes_of, rule
 from multi_gpu.partition.ir.shares import Share
@@ -29,6 +29,14 @@ def can_take(node: Node, opaque: Value) -> bool:
 def _new_list(node: Node) -> Iterator[Split]:
     for axis in axes_of(node.outputs[0]):
         yield Split([None, WHOLE], [Rows(axis)], _list_of_any_shape)
+    if node.type == "EmptyTensorList":
+        yield Split([WHOLE, WHOLE], [PRIVATE])
+    elif length := node.outputs[0].contents.length:
+        yield Split([WHOLE, Sizes((length,), 0)], [ITEMS], _list_of_own_length)
+
+
+def _list_of_own_length(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
+    return graphs.copy_op(node.op, [inputs[0], inputs[1][0]], "list")
 
 
 def _list_of_any_shape(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
@@ -41,6 +49,7 @@ def _from_tensor(node: Node) -> Iterator[Split]:
     element = node.inputs[0].dims[1:]
     for axis in range(len(element)):
         yield Split([Rows(axis + 1), Sizes(element, axis)], [Rows(axis)])
+    yield Split([Rows(0), WHOLE], [ITEMS])
 
 
 @rule("TensorListStack")
@@ -48,6 +57,14 @@ def _stack(node: Node) -> Iterator[Split]:
     element = node.outputs[0].dims[1:]
     for axis in range(len(element)):
         yield Split([Rows(axis), Sizes(element, axis)], [Rows(axis + 1)])
+    if node.inputs[0].contents.length == node.outputs[0].dims[0]:
+        yield Split([ITEMS, Sizes(element, -1)], [Rows(0)], _stack_of_any_length)
+
+
+def _stack_of_any_length(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
+    items, shape = inputs
+    dtype = node.outputs[0].dtype
+    return [tf.raw_ops.TensorListStack(input_handle=items, element_shape=shape, element_dtype=dtype)]
 
 
 @rule("TensorListGetItem TensorListPopBack")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from multi_gpu.partition.ir.layout import PRIVATE, SUM, WHOLE, Layout, Need, Rows, Split
-from multi_gpu.partition.ir.sizes import Size
+from multi_gpu.partition.ir.sizes import Open, Size
 from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules.factors import Factors, declare, factors, parse
 from multi_gpu.partition.rules.registry import rule, sizing
@@ -70,6 +70,8 @@ def _cudnn_rnn(node: Node) -> Iterator[Split]:
         return
     with_lengths = node.type.endswith("V3")
     batch = Rows(0 if with_lengths and not node.attr("time_major") else 1)
+    if node.inputs[0].rank is None or isinstance(node.inputs[0].dims[batch.axis], Open):
+        return  # a shard could have no rows, which cuDNN refuses
     # A GRU has no cell state: it passes a dummy and gets one back.
     has_cell = node.attr("rnn_mode") == b"lstm"
     given: list[Need] = [batch, batch, batch if has_cell else WHOLE]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
+from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.layout import WHOLE, Need, Rows, Sizes, Split
 from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.ir.sizes import Size, could_be_negative
@@ -55,7 +56,7 @@ def _reshape(node: Node) -> Iterator[Split]:
 
 
 def _reshape_piece(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
-    return [tf.raw_ops.Reshape(tensor=inputs[0], shape=inputs[1])]
+    return [graphs.add_op("Reshape", inputs, "Reshape", T=inputs[0].dtype, Tshape=inputs[1].dtype)]
 
 
 @factors("Transpose ConjugateTranspose")

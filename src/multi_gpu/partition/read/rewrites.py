@@ -1,0 +1,61 @@
+"""Ops that are read as another op with the same values."""
+
+import string
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.partition.ir.values import Value
+
+Call = tuple[tf.Operation, list[Value]]
+Rewrite = Callable[[tf.Operation, list[Value], tf.Graph], Call]
+
+
+def with_kept_axes(op: tf.Operation, inputs: list[Value], scratch: tf.Graph) -> Call:
+    """A broadcast's gradient sums over axes that only the step may know. This keeps its rank."""
+    source = inputs[1].node if op.type == "Sum" and not op.get_attr("keep_dims") else None
+    if source is None or source.type != "BroadcastGradientArgs" or not _is_only_reshaped(op):
+        return op, inputs
+    with scratch.as_default():
+        terms, axes = _stand_ins(inputs)
+        return tf.raw_ops.Sum(input=terms, axis=axes, keep_dims=True).op, inputs
+
+
+def as_einsum(op: tf.Operation, inputs: list[Value], scratch: tf.Graph) -> Call:
+    """A batch's product with one matrix, or that matrix's gradient.
+
+    Keras writes an einsum so if it knows all sizes, and the two forms round differently.
+    """
+    product = inputs[0].node if op.type == "Sum" and _is_only_reshaped(op) else None
+    flags = product.op if product else op
+    if flags.type != "BatchMatMulV2" or not op.outputs[0].dtype.is_floating:
+        return op, inputs
+    left, right = product.inputs if product else inputs
+    leading = string.ascii_uppercase[: (left.rank or 2) - 2]
+    if not leading or bool(product) != flags.get_attr("adj_x"):
+        return op, inputs
+    if product is None and right.rank == 2:
+        kernel = "oi" if flags.get_attr("adj_y") else "io"
+        equation, operands = f"{leading}ti,{kernel}->{leading}to", [left, right]
+    elif (
+        product
+        and not flags.get_attr("adj_y")
+        and right.rank
+        and left.dims[:-2] == right.dims[:-2]
+        and np.array_equal(np.asarray(inputs[1].constant), range(len(leading)))
+    ):
+        equation, operands = f"{leading}to,{leading}ti->io", [right, left]
+    else:
+        return op, inputs
+    with scratch.as_default():
+        return tf.raw_ops.Einsum(inputs=_stand_ins(operands), equation=equation).op, operands
+
+
+def _is_only_reshaped(op: tf.Operation) -> bool:
+    return all(user.type == "Reshape" for user in op.outputs[0].consumers())
+
+
+def _stand_ins(values: list[Value]) -> list[tf.Tensor]:
+    return [graphs.stand_in(value.source, value.shape) for value in values]
