@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from multi_gpu.partition.ir.layout import COPIES, SUM, WHOLE, Partial, Rows, Split
+from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.rules.registry import named_axes
 
 
@@ -73,9 +74,17 @@ def broadcasting_from_the_left(node, splits):
     return [replace(s, inputs=[need(v, s.outputs[0].axis) for v in node.inputs]) for s in splits]
 
 
+class _AtTheStart(Share):
+    def offset_in(self, size):
+        return 0
+
+    def share_of(self, size):
+        return Share(**vars(self)).share_of(size)
+
+
 def from_the_first_row(node, splits):
     def emit(split):
-        return lambda node, inputs, s: split.emit(node, inputs, replace(s, start=0, stop=s.rows))
+        return lambda node, inputs, s: split.emit(node, inputs, _AtTheStart(**vars(s)))
 
     return [replace(split, emit=emit(split)) for split in splits]
 

@@ -16,6 +16,7 @@ from multi_gpu.compat.types import (
 )
 from multi_gpu.errors import RetraceWarning, UnsplitWarning
 from multi_gpu.model.imbalance import cause_of_imbalance
+from multi_gpu.model.open_shapes_seen import show_open_shapes
 from multi_gpu.model.variables import move_captured
 from multi_gpu.partition.emit.emitter import Emitter
 from multi_gpu.partition.emit.exchange import Exchange
@@ -173,6 +174,7 @@ class Tracer:
     def finish(self, emitter: Emitter) -> None:
         graph = tf.compat.v1.get_default_graph()
         take_turns(graph, emitter.shards)
+        show_open_shapes(graph)
         if emitter.fuses:
             compile_with_xla(graph)
 

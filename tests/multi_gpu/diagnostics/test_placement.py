@@ -134,23 +134,24 @@ def test_a_step_without_targets_gets_its_batch_as_fit_gives_it(all_devices):
     assert report.busiest_work_share == pytest.approx(1 / all_devices)
 
 
-@pytest.mark.filterwarnings("ignore::multi_gpu.UnsplitWarning")
-def test_work_whose_size_depends_on_the_data_is_counted_as_an_estimate(all_devices):
+def test_work_whose_size_depends_on_the_data_is_counted_as_it_ran(all_devices):
     class Routed(keras.Model):
         def __init__(self):
             super().__init__()
-            self.gate, self.expert = keras.layers.Dense(3), keras.layers.Dense(300)
+            self.expert = keras.layers.Dense(300)
 
         def call(self, x):
-            x = self.gate(x)
             return x + tf.reduce_mean(self.expert(tf.boolean_mask(x, x[:, 0] > 0)))
 
-    model, x = Routed(), X[:, 0, 0]
+    model, x = Routed(), -np.ones((12, 3), "float32")
+    x[[0, 1, 11], 0] = 1
     model(x)
     model.compile("sgd", "mse", jit_compile=False)
     report = placement(to_multi_gpu(model, all_devices), x, x)
-    assert report.busiest_work_share > 0.95
-    assert "estimate" in str(report)
+    rows = np.zeros(all_devices)
+    np.add.at(rows, [0, 0, -1], 1)
+    assert [work.flops for work in report.devices.values()] == list(rows * 2 * 2 * 3 * 300)
+    assert "estimate" not in str(report)
 
 
 def test_a_plain_model_is_refused():

@@ -41,4 +41,7 @@ def program_of(seed, length=None, **settings):
     # A result that others are computed from has a gradient with respect to it.
     results = [y.text for y in writer.pool[1:] if y.text not in used or chooser.random() < 0.2]
     call = Block("call", "m, x, ids", tuple(writer.steps), tuple(results))
+    if setting.use == "step" and chooser.random() < 0.5:
+        axes = range(chooser.random() < 0.7, len(setting.shape))
+        setting = replace(setting, open_axes=tuple(a for a in axes if chooser.random() < 0.8))
     return Program(replace(setting, **settings), without_dead_steps(call))

@@ -51,6 +51,8 @@ class Setting:
     shards: int | None = None
     grappler: bool = False
     seed: int = 0
+    open_axes: tuple[int, ...] = ()
+    """The axes of `x` whose sizes the trace of a step does not know."""
 
 
 @dataclass(frozen=True)

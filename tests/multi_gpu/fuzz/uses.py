@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import keras
+from multi_gpu.model.steps import Step
 
 from .subjects import Subject, batch
 from .words import noise
@@ -43,7 +44,7 @@ def some(outputs, setting):
 class WithTape(Subject):
     @tf.autograph.experimental.do_not_convert
     def predict_step(self, data):
-        x, ids = tf.nest.flatten(data)
+        x, ids, *_ = tf.nest.flatten(data)
         with tf.GradientTape() as tape:
             tape.watch(x)
             outputs = self((x, ids), training=True)
@@ -57,9 +58,23 @@ def step(make, setting, traced):
     """A step of the model's own, which holds a tape."""
     model, handle = make(WithTape)
     data = batch(setting.shape, setting.seed)
+    if traced and setting.open_axes:
+        return with_open_sizes(model, handle, data, setting.open_axes)
     if traced:
         return handle.predict_on_batch(data)
     return model.predict_step(tuple(map(tf.constant, data)))
+
+
+def with_open_sizes(model, handle, data, axes):
+    """Rows stay open only beside a tensor of another length, as nodes do beside edges."""
+    data = tuple(map(tf.constant, (*data, *[np.zeros(11)] * (0 in axes))))
+    spec = tuple(
+        tf.TensorSpec([None if at in own else size for at, size in enumerate(t.shape)], t.dtype)
+        for t, own in zip(data, (axes, {0} & {*axes}, {0}), strict=False)
+    )
+    if handle is model:
+        return tf.function(model.predict_step, input_signature=[spec], autograph=False)(data)
+    return Step(model, "predict", handle.sharding, xla=False, spec=spec)(data)
 
 
 class WithHead(Subject):

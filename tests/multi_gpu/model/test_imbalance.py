@@ -35,10 +35,8 @@ def by_rows(net, x):
 
 
 def through_slots(net, x):
-    """As a mixture of experts dispatches its rows."""
-    route = tf.ones((16, 101)) / 101
-    slots = tf.matmul(route, net.first(x), transpose_a=True)
-    return route @ net.second(slots)
+    """Slots of its own, which follow from no row."""
+    return net.first(x) + tf.reduce_mean(net.second(tf.ones((101, WIDTH))), 0)
 
 
 def compiled_apart(net, x):

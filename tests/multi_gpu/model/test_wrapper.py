@@ -68,7 +68,7 @@ def test_many_batch_shapes_are_pointed_out():
 
 class DataDependent(keras.layers.Layer):
     def call(self, x):
-        kept = tf.boolean_mask(x, x[:, 0] > 0.5)
+        kept = tf.squeeze(tf.boolean_mask(x, x[:, 0] > 0.5))  # even its rank depends on the data
         return x + tf.reduce_sum(tf.matmul(kept, kept, transpose_a=True))
 
 

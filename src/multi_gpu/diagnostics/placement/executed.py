@@ -14,6 +14,7 @@ from multi_gpu.compat.types import (
 )
 from multi_gpu.devices import local_name
 from multi_gpu.diagnostics.placement.report import DeviceWork
+from multi_gpu.model.open_shapes_seen import SCOPE, Shapes
 from multi_gpu.partition.emit.blocks import SHARD_SCOPE
 
 _NO_WORK = ("Const", "Identity", "NoOp", "EnsureShape", "Enter", "Exit", "Merge", "Switch")
@@ -21,10 +22,10 @@ _BATCH_SLICES = (graphs.ARGUMENT_OP, "Const")
 _ALL_REDUCES = {"CollectiveReduceV2", "NcclAllReduce"}
 
 
-def tally(functions: list[Any], rows: int = 0) -> dict[str, DeviceWork]:
+def tally(functions: list[Any], rows: int = 0, seen: Shapes | None = None) -> dict[str, DeviceWork]:
     """The work of each device, by local name, in the functions of `graphs.executed_graphs`.
 
-    In arithmetic, a size that depends on the data counts as `rows`.
+    A tensor of open shape has the one that was `seen`. Otherwise an open size counts as `rows`.
     """
     work: dict[str, DeviceWork] = defaultdict(DeviceWork)
     for function in functions:
@@ -38,16 +39,20 @@ def tally(functions: list[Any], rows: int = 0) -> dict[str, DeviceWork]:
                     is_backward = "gradient_tape/" in node.name or "gradients/" in node.name
                     counts.backward_ops += is_backward
                     counts.forward_ops += not is_backward
-        _tally_tensors(function.post_optimization_graph, work, rows)
+        _tally_tensors(function.post_optimization_graph, work, rows, seen or {})
     return work
 
 
-def _tally_tensors(graph: GraphDef, work: dict[str, DeviceWork], rows: int) -> None:
+def _tally_tensors(graph: GraphDef, work: dict[str, DeviceWork], rows: int, seen: Shapes) -> None:
     tensors = graphs.inferred_tensors(graph)
+    for name, shape in seen.items():
+        op, index = _source(name)
+        for tensor in tensors.get(op, [])[index : index + 1]:
+            tensor.shape.CopyFrom(tf.TensorShape(shape).as_proto())
     devices = {node.name: local_name(node.device) for node in graph.node}
     ring = len({devices[node.name] for node in graph.node if node.op in _ALL_REDUCES})
     sent: set[tuple[str, int, str]] = set()
-    for node in graph.node:
+    for node in (node for node in graph.node if not node.name.startswith(SCOPE)):
         here = work[devices[node.name]]
         sources = [_source(name) for name in node.input if not name.startswith("^")]
         inputs = [tensors[name][index] for name, index in sources]
@@ -62,7 +67,7 @@ def _tally_tensors(graph: GraphDef, work: dict[str, DeviceWork], rows: int) -> N
             each_way = 2 * _bytes(inputs[0]) * (ring - 1) // ring
             here.bytes_in += each_way
             here.bytes_out += each_way
-        # A shard's sizes are all known, though Grappler loses some in a loop.
+        # Grappler loses some sizes in a shard's loop, and the batch's would overstate those.
         unknown = 0 if SHARD_SCOPE in node.name else rows
         _tally_work(node, _shapes(inputs), _shapes(outputs), graph, here, unknown)
         if node.op not in _BATCH_SLICES:

@@ -16,6 +16,7 @@ from multi_gpu.diagnostics.placement.executed import tally
 from multi_gpu.diagnostics.placement.report import PlacementReport
 from multi_gpu.diagnostics.snapshot import Snapshot
 from multi_gpu.handles import unwrap
+from multi_gpu.model.open_shapes_seen import shapes_seen
 from multi_gpu.model.parallel_model import ParallelModel, wrap
 from multi_gpu.model.steps import Step
 from multi_gpu.model.tracing import as_tensors, batch_rows
@@ -41,7 +42,7 @@ def placement(
     snapshot = Snapshot(model)
     try:
         # Only a function's first run shows its graphs, so these are traced anew.
-        with graphs.executed_graphs() as functions:
+        with graphs.executed_graphs() as functions, shapes_seen() as seen:
             if is_compiled(model):
                 Step(model, "train", sharding, calls.wants_xla(model)).run_unfused(batch)
             else:
@@ -50,7 +51,7 @@ def placement(
                 )
     finally:
         snapshot.restore()
-    work = tally(functions, rows)
+    work = tally(functions, rows, seen)
     for shard in sharding.local(sharding.split(rows)):
         work[local_name(shard.device)].rows += shard.rows
     return PlacementReport(

@@ -25,7 +25,7 @@ class DeviceWork:
     largest_tensor_bytes: int = 0
     """The largest result of any op here, the batch itself aside."""
     estimated_flops: int = 0
-    """The part of `flops` in which a size that depends on the data was taken as the batch's."""
+    """The part of `flops` in which an open size in a loop or call was taken as the batch's."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class PlacementReport:
             "matrix work."
         )
         if any(work.estimated_flops for work in self.devices.values()):
-            lines.append("That is an estimate: sizes that depend on the data count as the batch's.")
+            lines.append("That is an estimate: open sizes in a loop or call count as the batch's.")
         if self.ring_traffic_bytes:
             ratio = self.busiest_traffic_bytes / self.ring_traffic_bytes
             lines.append(f"The busiest device moves {ratio:.2f}× the bytes of a ring all-reduce.")

@@ -32,8 +32,6 @@ from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Value
 
 SHARD_SCOPE = "shard_"
 EXCHANGE_SCOPE = "exchange"
-# On no rows, their kernels fail, give another shape or leave the result's memory as it was.
-_NEED_A_ROW = ("Conv", "DepthwiseConv", "MirrorPad", "MaxPool", "AvgPool")
 _ADDITIONS = ("Add", "AddV2", "AddN")
 
 
@@ -137,10 +135,7 @@ class BlockEmitter:
     def _run_split(self, node: Node, split: Split, shard: Share) -> None:
         inputs = [self.piece(value, need, shard) for value, need in split.needs(node)]
         name = f"{SHARD_SCOPE}{shard.index}"
-        if node.type.startswith(_NEED_A_ROW) and _could_be_empty(node, split, shard):
-            with scope(f"{name}/{node.name}", shard.device):
-                outputs = _with_a_row_at_least(node, split, inputs)
-        elif split.blocks or split.emit:
+        if split.blocks or split.emit:
             with scope(f"{name}/{node.name}", shard.device):
                 outputs = self._own_op(node, split, inputs, shard)
         else:
@@ -214,27 +209,6 @@ def piece_shape(value: Value, layout: Need, shard: Share | None) -> tf.TensorSha
         return value.shape
     sizes = Sizes(value.dims, layout.axis).of(shard)
     return tf.TensorShape([None if isinstance(size, Open) else size for size in sizes])
-
-
-def _could_be_empty(node: Node, split: Split, shard: Share) -> bool:
-    cut = [value.dims[need.axis] for value, need in split.needs(node) if isinstance(need, Rows)]
-    return isinstance(shard.units.of(cut[0]), Open)
-
-
-def _with_a_row_at_least(node: Node, split: Split, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    """A row of zeros adds nothing to a kernel's gradient, and is cut from any other result."""
-    operands = []
-    for tensor, need in zip(inputs, split.inputs, strict=True):
-        if isinstance(need, Rows):
-            rows = tf.shape(tensor)[need.axis]
-            margins = [[0, 0]] * tensor.shape.rank
-            margins[need.axis] = [0, 1 - tf.minimum(rows, 1)]
-            tensor = tf.pad(tensor, margins)
-        elif isinstance(need, Sizes):
-            tensor = tf.maximum(tensor, [int(at == need.axis) for at in range(len(need.sizes))])
-        operands.append(tensor)
-    (result,), (layout,) = graphs.copy_op(node.op, operands, "op"), split.outputs
-    return [result[(slice(None),) * layout.axis + (slice(rows),)] if isinstance(layout, Rows) else result]
 
 
 def under_xla(emit: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:

@@ -91,5 +91,7 @@ def _wait_for(earlier: list[tf.Operation], later: list[tf.Operation]) -> None:
 def compile_with_xla(graph: tf.Graph) -> None:
     """Have XLA compile each shard's ops, and the whole ones, apart from each other."""
     for op in graph.get_operations():
-        if not _is_exchange(op) and op.type not in ("Placeholder", "NoOp"):
+        # XLA puts the bounds of a moving slice on the first CPU, and then refuses any other.
+        moves = op.type == "Slice" and "CPU" in op.device and op.inputs[1].op.type != "Const"
+        if not (_is_exchange(op) or moves or op.type in ("Placeholder", "NoOp")):
             graphs.mark_for_xla(op, f"{SHARD_SCOPE}{_shard_of(op)}")

@@ -28,9 +28,10 @@ from multi_gpu.partition.ir.layout import (
     Split,
 )
 from multi_gpu.partition.ir.shares import Units, selection_of
-from multi_gpu.partition.ir.sizes import Open, Size, unknowns_in
+from multi_gpu.partition.ir.sizes import Open, Size
 from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Program, Value
 from multi_gpu.partition.ir.work import heavy_work_and_its_sources, is_heavy, is_product
+from multi_gpu.partition.plan.cuts import fits, is_usable
 from multi_gpu.partition.plan.row_loops import RowLoop, as_row_loop
 from multi_gpu.partition.plan.sums import is_product_of, shrinking_sums, terms_of
 from multi_gpu.partition.rules import splits_of
@@ -61,9 +62,9 @@ def make_plan(
         for value in batch_inputs:
             planner.row_like.add(value)
             planner.from_rows.add(value)
-            if not value.is_opaque and planner.fits(value, Rows(0)):
-                if context.units.of(value.dims[0]) == context.units.leading[0]:
-                    planner.plan.layouts[value] = Rows(0)
+            is_cut = not value.is_opaque and fits(value, Rows(0), context.units)
+            if is_cut and context.units.of(value.dims[0]) == context.units.leading[0]:
+                planner.plan.layouts[value] = Rows(0)
         try:
             planner.assign_layouts()
             plan = planner.trace_demands([WHOLE] * len(program.outputs))
@@ -115,37 +116,12 @@ class _Planner:
         layout = self.outer.layout(value)
         return layout if _is_per_shard(layout) else WHOLE
 
-    def fits(self, value: Value, layout: Need) -> bool:
-        if not isinstance(layout, Rows | Partial):
-            return True
-        if value.is_opaque:
-            return value.dtype == tf.variant and isinstance(layout, Rows)
-        if not value.nbytes:
-            return False
-        if isinstance(layout, Partial):
-            return True
-        if layout.axis >= value.rank:
-            return False
-        unit = self.context.units.of(value.dims[layout.axis])
-        return isinstance(unit, Open) or unit >= self.context.units.shards
-
     def _is_usable(self, node: Node, split: Split) -> bool:
-        pairs = [*split.needs(node), *zip(node.outputs, split.outputs, strict=True)]
-        if not all(self.fits(value, layout) for value, layout in pairs):
-            return False
-        units, rows = self.context.units, self.context.units.leading[0]
-        cut = [v.dims[at.axis] for v, at in pairs if isinstance(at, Rows) and not v.is_opaque]
-        stated = [size for _, need in pairs if isinstance(need, Sizes) for size in need.sizes]
-        if any(unknown.value.node is node for unknown in unknowns_in([*cut, *stated])):
-            return False  # only the op's whole result would tell
-        cuts_agree = len(set(map(units.of, cut))) < 2 or split.cuts_differ or bool(split.blocks)
-        if not (cuts_agree or (split.has_one_size and all(map(units.is_even, cut)))):
-            return False
         # A sum over shards is as large as the table, where a whole op takes only the rows used.
         is_update = node.type == "UnsortedSegmentSum" and node not in self._before_heavy_work
         if is_update and split.outputs == [SUM] and node.outputs[0].nbytes > _LARGE_TABLE_BYTES:
             return False
-        return split.holds_for(0 if isinstance(rows, Open) else rows)
+        return is_usable(node, split, self.context.units)
 
     def _splits(self, node: Node) -> list[Split]:
         context = self.context
@@ -404,7 +380,7 @@ class _Planner:
 
     def _check_conversion(self, value: Value, need: Layout, user: Node | None) -> None:
         layout = self.layout(value)
-        if layout == need or not self.fits(value, need):
+        if layout == need or not fits(value, need, self.context.units):
             possible = layout == need
         elif layout in (WHOLE, COPIES):
             possible = need == WHOLE or (_follows_from_whole(need) and not value.is_opaque)

@@ -32,7 +32,7 @@ def splits_of(node: Node) -> list[Split]:
     if not all(lists.can_take(node, v) for v in node.inputs + node.outputs if v.is_opaque):
         return []
     try:
-        return list(rule(node))
+        return [networks.safe_on_no_rows(node, split) for split in rule(node)]
     except NotStaticError:
         return []
 

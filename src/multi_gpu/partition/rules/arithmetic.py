@@ -15,7 +15,7 @@ from multi_gpu.partition.rules.registry import axes_of, entries, named_axes, rul
 
 HALF_TYPES = (tf.float16, tf.bfloat16)
 
-_BROADCASTING = """
+BROADCASTING = """
     Abs Acos Acosh Add AddV2 Angle ApproximateEqual Asin Asinh Atan Atan2 Atanh BesselI0e BesselI1e
     Betainc BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast Ceil ClipByValue Complex ComplexAbs Conj
     Cos Cosh Digamma Div DivNoNan Elu Equal Erf Erfc Erfinv Exp Expm1 FakeQuantWithMinMaxArgs Floor
@@ -26,13 +26,13 @@ _BROADCASTING = """
     Softplus Softsign Sqrt Square SquaredDifference Sub Tan Tanh TruncateDiv TruncateMod Xdivy
     Xlog1py Xlogy
 """
-_ON_EQUAL_SHAPES = """
-    AddN CheckNumerics EluGrad EnsureShape FakeQuantWithMinMaxArgsGradient InvGrad LeakyReluGrad
+ON_EQUAL_SHAPES = """
+    AddN EluGrad EnsureShape FakeQuantWithMinMaxArgsGradient InvGrad LeakyReluGrad
     PreventGradient ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad
     SoftsignGrad SqrtGrad StopGradient TanhGrad ZerosLike
 """
-declare({"*+->*": _BROADCASTING}, broadcasts=True)
-declare({"*+->*": _ON_EQUAL_SHAPES})
+declare({"*+->*": BROADCASTING}, broadcasts=True)
+declare({"*+->*": ON_EQUAL_SHAPES})
 
 
 def broadcast_need(value: Value, axis: int, rank: int) -> Need:

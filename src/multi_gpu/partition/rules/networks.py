@@ -1,12 +1,20 @@
 """Convolutions, pooling, losses, images and cuDNN: ops that treat each row on its own."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from multi_gpu.partition.ir.layout import PRIVATE, SUM, WHOLE, Layout, Need, Rows, Split
-from multi_gpu.partition.ir.sizes import Open, Size
+import tensorflow as tf
+
+from multi_gpu.compat import graphs
+from multi_gpu.partition.ir.layout import PRIVATE, SUM, WHOLE, Layout, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.shares import Share
+from multi_gpu.partition.ir.sizes import Open, Size, formula
 from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules.factors import Factors, declare, factors, parse
 from multi_gpu.partition.rules.registry import rule, sizing
+
+# On no rows, their kernels fail, give another shape or leave the result's memory as it was.
+_NEED_A_ROW = ("Conv", "DepthwiseConv", "MirrorPad", "MaxPool", "AvgPool")
 
 declare({
     "b~->b~": """AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2dNative Dilation2D
@@ -88,3 +96,32 @@ def _cudnn_rnn(node: Node) -> Iterator[Split]:
 def _cudnn_shapes(node: Node) -> list[Sequence[Size | None]]:
     steps, state = node.inputs[0].dims, node.inputs[1].dims
     return [steps if "Backprop" in node.type else (*steps[:2], None), state]
+
+
+def safe_on_no_rows(node: Node, split: Split) -> Split:
+    """The split, with a row of zeros for a shard that has none, if the op's kernel needs that.
+
+    The row adds nothing to a kernel's gradient, and is cut from any other result.
+    """
+    if not node.type.startswith(_NEED_A_ROW):
+        return split
+    size = next(value.dims[at.axis] for value, at in split.needs(node) if isinstance(at, Rows))
+
+    def emit(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
+        if not isinstance(shard.units.of(size), Open):
+            return graphs.copy_op(node.op, inputs, "op")
+        rows, operands = shard.share_of(size), []
+        for tensor, need in zip(inputs, split.inputs, strict=True):
+            if isinstance(need, Rows):
+                margins: list[Size] = [0] * 2 * tensor.shape.rank
+                margins[2 * need.axis + 1] = 1 - formula("min", rows, 1)
+                tensor = tf.pad(tensor, tf.reshape(shard.measure(margins), [-1, 2]))
+            elif isinstance(need, Sizes):
+                tensor = tf.maximum(tensor, [int(at == need.axis) for at in range(len(need.sizes))])
+            operands.append(tensor)
+        (result,), (layout,) = graphs.copy_op(node.op, operands, "op"), split.outputs
+        if not isinstance(layout, Rows):
+            return [result]
+        return [result[(slice(None),) * layout.axis + (slice(shard.number(rows)),)]]
+
+    return replace(split, emit=emit) if isinstance(size, Open) else split

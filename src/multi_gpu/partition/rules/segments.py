@@ -23,7 +23,8 @@ def _gathered(node: Node) -> Factors:
         depth = node.inputs[1].shape[-1]
         if depth is None:
             return Factors([], [[None] * node.outputs[0].rank])
-        return Factors([table, indices], [indices[:-1] + table[depth:]], reduction=None)
+        # The op refuses an empty part of the table.
+        return Factors([table, indices], [indices[:-1] + table[depth:]], table, reduction=None)
     (axis,) = named_axes(node.inputs[2], len(table))
     shared = len(indices[: node.attr("batch_dims")])
     result = table[:axis] + indices[shared:] + table[axis + 1 :]

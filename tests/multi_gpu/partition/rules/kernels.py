@@ -9,7 +9,7 @@ from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import kernels
 
-from multi_gpu.compat import graphs
+from multi_gpu.compat.graphs import copy_op
 
 
 def kernels_of(op_type, device_type):
@@ -46,7 +46,7 @@ def run_shape_function(op, operands):
     """Zeros in the shapes that the op's shape function gives, so only shapes can then differ."""
     arrays = [operand.numpy() for operand in operands]
     with tf.Graph().as_default():
-        outputs = graphs.copy_op(op, list(map(tf.constant, arrays)), "inferred")
+        outputs = copy_op(op, list(map(tf.constant, arrays)), "inferred")
     return [
         tf.zeros(output.shape if output.shape.is_fully_defined() else [0], output.dtype)
         for output in outputs

@@ -193,7 +193,7 @@ def test_fused_batch_norm_is_written_out_only_together_with_its_gradient(rows):
             y = tf.compat.v1.nn.fused_batch_norm(x, [1.0], [0.0])[0]
         return y, tape.gradient(y, x, upstream)
 
-    specs = [tf.TensorSpec([size, 2, 2, 1]) for size in (rows, None if rows else ROWS)]
+    specs = [tf.TensorSpec(size and [size, 2, 2, 1]) for size in (rows, None if rows else ROWS)]
     nodes = read_program(both.get_concrete_function(*specs).graph).nodes
     assert sum(node.type.startswith("FusedBatchNorm") for node in nodes) == (0 if rows else 2)
 

@@ -2,19 +2,22 @@
 
 import functools
 
+import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tensorflow.python.framework import op_def_registry
 
 from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.layout import COPIES, PRIVATE, SUM, WHOLE, Partial, Rows, Sizes, Split
 from multi_gpu.partition.rules import RULES
+from multi_gpu.partition.rules.registry import SIZINGS
 
 from .checking import check_splits
 from .kernels import device_for
 from .samples import SAMPLES
+from .samples.elementwise import SAMPLES as ELEMENT_WISE
 from .samples.parts import CUBE, IMAGES
 
 
@@ -29,12 +32,24 @@ def op_types_in(name):
 
 def short(name):
     op_types, colon, remark = name.partition(":")
-    return op_types.split()[0] + colon + remark
+    return "".join(op_types.split()[:1]) + colon + remark
 
 
 @pytest.mark.parametrize("name", SAMPLES, ids=short)
 def test_every_split_gives_the_whole_result(name):
     assert op_types_in(name) <= tried_in(name).op_types
+
+
+@pytest.mark.parametrize("opening", ["open", "open rows"])
+@pytest.mark.parametrize("name", [n for n in SAMPLES if n not in ELEMENT_WISE] + ["Mul", "SelectV2"], ids=short)
+def test_splits_and_inferred_sizes_hold_where_sizes_are_open(name, opening):
+    assert check_splits(*SAMPLES[name], opening=opening).op_types
+
+
+def test_a_wrong_size_is_caught(monkeypatch):
+    monkeypatch.setitem(SIZINGS, "Transpose", lambda node: [node.inputs[0].dims])
+    with pytest.raises(AssertionError, match=r"^Transpose "):
+        check_splits(lambda x: tf.transpose(x, [0, 2, 1]), CUBE, opening="open")
 
 
 def test_every_rule_is_tried():
@@ -61,13 +76,16 @@ subscripts = (
 def test_any_subscript_follows_its_axes(entries, ellipsis_at):
     if ellipsis_at <= len(entries):
         entries = [*entries[:ellipsis_at], ..., *entries[ellipsis_at:]]
+    assume(np.zeros(IMAGES)[tuple(entries)].size)  # an empty tensor is never split
     assert "StridedSliceGrad" in check_splits(lambda x: x[tuple(entries)], IMAGES).by_value
+    check_splits(lambda x: x[tuple(entries)], IMAGES, opening="open")
 
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(st.builds(slice, bounds, bounds), st.builds(slice, bounds, bounds), st.booleans())
 def test_a_crops_gradient_is_padded_at_the_right_places(first, second, from_the_back):
     entries = (..., first, second) if from_the_back else (slice(None), first, second)
+    assume(np.zeros(IMAGES)[entries].size)
     assert "StridedSliceGrad" in check_splits(lambda x: x[entries], IMAGES).by_value
 
 
@@ -130,7 +148,7 @@ def test_terms_may_pass_through_a_linear_op(monkeypatch):
 
 @pytest.mark.parametrize(
     ("function", "shape"),
-    [(tf.acosh, CUBE), (lambda x: tf.acosh(x + 1), (2, 4))],
+    [(tf.acosh, CUBE), (lambda x: tf.acosh(x + 1), (1, 1))],
     ids=["only NaN comes out", "no split fits"],
 )
 def test_an_op_that_proves_nothing_does_not_count_as_tried(function, shape):

@@ -6,11 +6,10 @@ from `tf.shape`, so that it can be traced with them open. Several axes are multi
 rows, so that a wrong axis gets tried.
 """
 
-from . import arithmetic, elementwise, lists, networks, shapes
-from .more import MORE_SAMPLES
+from . import arithmetic, elementwise, lists, networks, places, shapes
 
-__all__ = ["MORE_SAMPLES", "SAMPLES"]
-
-SAMPLES = (
-    elementwise.SAMPLES | arithmetic.SAMPLES | shapes.SAMPLES | networks.SAMPLES | lists.SAMPLES
-)
+SAMPLES = {
+    name: sample
+    for module in (elementwise, arithmetic, shapes, networks, lists, places)
+    for name, sample in module.SAMPLES.items()
+}

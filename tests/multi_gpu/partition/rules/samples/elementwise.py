@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from multi_gpu.partition.rules import RULES
+from multi_gpu.partition.rules.arithmetic import BROADCASTING, ON_EQUAL_SHAPES
 
 from ..kernels import kernels_of
 from .parts import SQUARES, complex_from, indices
@@ -81,6 +81,6 @@ def _sample_of(definition):
 
 SAMPLES = {
     op_type: _sample_of(definition)
-    for op_type, rule in RULES.items()
-    if rule is RULES["Abs"] and (definition := op_def_registry.get(op_type))
+    for op_type in (BROADCASTING + ON_EQUAL_SHAPES).split()
+    if op_type != "EnsureShape" and (definition := op_def_registry.get(op_type))
 }

@@ -1,4 +1,4 @@
-"""Samples for ops that have no rule yet."""
+"""Samples for ops that take places as data: gathers, scatters and sparse products."""
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -65,7 +65,7 @@ def updated_slices(x, y):
     ]
 
 
-MORE_SAMPLES = {
+SAMPLES = {
     "GatherNd: of a mask": (gathered(places_in_masks), CUBE),
     "GatherNd: of any places": (gathered(repeated_places), CUBE),
     "GatherNd: with batch_dims": (
@@ -73,9 +73,9 @@ MORE_SAMPLES = {
         CUBE,
     ),
     "ScatterNd: of a mask": (scattered(places_in_masks), CUBE),
-    "ScatterNd: of any places": (scattered(repeated_places), CUBE),
+    ": ScatterNd of any places": (scattered(repeated_places), CUBE),
     "TensorScatterAdd: of a mask": (changed(tf.tensor_scatter_nd_add, places_in_masks), CUBE, CUBE),
-    "TensorScatterAdd: of any places": (
+    ": TensorScatterAdd of any places": (
         changed(tf.tensor_scatter_nd_add, repeated_places),
         CUBE,
         CUBE,
@@ -85,7 +85,7 @@ MORE_SAMPLES = {
         CUBE,
         CUBE,
     ),
-    "TensorScatterUpdate: of any places": (
+    ": TensorScatterUpdate of any places": (
         changed(tf.tensor_scatter_nd_update, any_places),
         CUBE,
         CUBE,
@@ -93,12 +93,4 @@ MORE_SAMPLES = {
     "GatherV2: in boolean_mask": (masked, CUBE),
     "SparseTensorDenseMatMul": (sparse_products, (6, 6), (6, 6)),
     "XlaDynamicUpdateSlice": (updated_slices, SQUARES, (3, 3, 6)),
-    "CheckNumerics": (lambda x: tf.debugging.check_numerics(x, "x"), CUBE),
-    "StatelessMultinomial": (
-        lambda x: [
-            tf.random.stateless_categorical(4 * x, count, [1, 2], dtype)
-            for count, dtype in ((1, tf.int64), (5, tf.int32), (6, tf.int64))
-        ],
-        (3, 6),
-    ),
 }
