@@ -31,6 +31,7 @@ from multi_gpu.partition.plan.balance import Balance, balance_of
 from multi_gpu.partition.plan.broadcasts import defer_broadcasts
 from multi_gpu.partition.plan.planner import make_plan
 from multi_gpu.partition.plan.routes import only_read
+from multi_gpu.partition.plan.segment_sums import unjoin_segment_sums
 from multi_gpu.partition.read.lookups import open_lookups
 from multi_gpu.partition.read.program import read_program
 from multi_gpu.sharding import Sharding
@@ -143,10 +144,10 @@ class Tracer:
         self, program: Program, given: int, rows: int, leading: Sequence[Size] = ()
     ) -> tuple[Plan, Exchange]:
         defer_broadcasts(program)
+        unjoin_segment_sums(program)
         exchange = Exchange(self.sharding, rows, self._all_reduce, leading)
-        can_span = self.sharding.cluster is None  # workers meet only in collectives
         inputs = program.inputs[:given]
-        return make_plan(program, inputs, rows, self.xla, exchange.units, can_span), exchange
+        return make_plan(program, inputs, rows, self.xla, exchange.units, self.sharding), exchange
 
     def _planned(
         self, program: Program, given: int, rows: int, leading: Sequence[Size] = ()

@@ -22,6 +22,7 @@ def outcomes(tmp_path_factory):
         ("own rows across shards", {"same": True, "gathered": 2}),
         ("own rows needed whole", {"same": True, "gathered": 0}),
         ("own rows twice", 8),
+        ("open sizes", [True, True]),
     ],
 )
 def test_every_worker_gets_the_right_value(outcomes, action, expected):

@@ -36,6 +36,7 @@ from multi_gpu.partition.plan.row_loops import RowLoop, as_row_loop
 from multi_gpu.partition.plan.sums import is_product_of, shrinking_sums, terms_of
 from multi_gpu.partition.rules import splits_of
 from multi_gpu.partition.rules.draws import divides_under_xla
+from multi_gpu.sharding import Sharding
 
 
 _LARGE_TABLE_BYTES = 2**22
@@ -52,10 +53,13 @@ def make_plan(
     rows: int,
     xla: bool,
     units: Units | None = None,
-    can_span: bool = False,
+    sharding: Sharding | None = None,
 ) -> Plan:
     """Plan a program whose `batch_inputs` hold `rows` rows, with all its outputs whole."""
-    context = _Context(units or Units((rows,)), xla, can_span)
+    context = _Context(units or Units((rows,)), xla)
+    if sharding is not None:
+        context.can_span = sharding.cluster is None  # workers meet only in collectives
+        context.weighs_sizes = not sharding.rounds_as_if_open
     while True:
         context.splits.clear()
         planner = _Planner(program, context, outer=None)
@@ -81,7 +85,8 @@ def make_plan(
 class _Context:
     units: Units
     xla: bool
-    can_span: bool
+    can_span: bool = False
+    weighs_sizes: bool = True
     keep_whole: set[Node] = field(default_factory=set)
     # Products that are divided on any axis, as they work on what was made of the rows.
     spread: set[Node] = field(default_factory=set)
@@ -186,7 +191,7 @@ class _Planner:
     def _agreement(self, node: Node, split: Split) -> int:
         """How much of its input a split can use where it already is."""
         return sum(
-            value.nbytes + 1
+            value.nbytes * self.context.weighs_sizes + 1
             for value, need in split.needs(node)
             if _is_per_shard(need) and need == self.layout(value)
         )

@@ -119,6 +119,27 @@ def own_rows(rows, shards, first=keras.layers.Identity):
     return {"same": ends[0] == ends[1], "gathered": join_rows.call_count}
 
 
+def open_sizes(own):
+    """Lengths that vary, with rows that are joined and a sum that has a step for each."""
+
+    def centred(x):
+        return x - tf.sort(x, axis=0)[1] * tf.reduce_mean(x, 0)
+
+    weights, random = [], np.random.default_rng(0)
+    batches = [random.normal(size=(6, length, 3)).astype("float32") for length in (2, 5, 3, 40)]
+    for wrap in (False, True):
+        keras.utils.set_random_seed(1)
+        layers = [keras.layers.Dense(3), keras.layers.Lambda(centred), keras.layers.Dense(3)]
+        model = keras.Sequential([keras.Input((None, 3)), *layers])
+        model.compile("sgd", "mse")
+        handle = multi_gpu.to_multi_gpu(model, 2, own_rows=own) if wrap else model
+        for x in batches:
+            part = np.split(x, cluster.size)[rank] if wrap and own else x
+            handle.train_on_batch(part, -part)
+        weights.append(np.concatenate([each.ravel() for each in model.get_weights()]))
+    return bool(np.allclose(*weights, atol=1e-5))
+
+
 def with_own_rows(use):
     unseeded.compile("sgd", "mse")
     try:
@@ -138,6 +159,7 @@ actions = {
     "own rows needed whole": lambda: own_rows(8, None, Centred),
     "own rows unequal": lambda: with_own_rows(lambda m: m.predict_on_batch(np.ones((4 + rank, 2)))),
     "own rows called": lambda: with_own_rows(lambda m: m(np.ones((4, 2)))),
+    "open sizes": lambda: [open_sizes(own) for own in (False, True)],
     "dtypes": dtypes_that_change_on_the_way,
     "many": many_collectives_in_one_graph,
     "random": lambda: [np.random.rand(), float(tf.random.uniform([]))],
