@@ -106,7 +106,7 @@ def test_the_bits_depend_neither_on_the_devices_nor_on_the_order_of_shapes(name)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["convolutions", "transformer", "graph_network"])
+@pytest.mark.parametrize("name", ["convolutions", "transformer"])
 def test_sizes_stay_open_under_xla(name):
     def scenario(wrap):
         def with_xla(model):

@@ -46,7 +46,9 @@ def broadcast_need(value: Value, axis: int, rank: int) -> Need:
 @rule("AddN ZerosLike")
 def _on_lists_too(node: Node) -> Iterator[Split]:
     if not node.outputs[0].is_opaque:
-        yield from splits_from(parse("*+->*", node), node)
+        # The plan may have given an AddN operands that are yet to be broadcast.
+        is_compact = any(v.rank < node.outputs[0].rank or 1 in v.dims for v in node.inputs)
+        yield from splits_from(parse("*+->*", node, broadcasts=is_compact), node)
         return
     yield Split([ITEMS] * len(node.inputs), [ITEMS])
     for axis in axes_of(node.outputs[0]):

@@ -88,9 +88,10 @@ def selects_rows(indices: Value, rows: Size, has_coordinates: bool) -> int:
     depth = indices.shape[1] if has_coordinates else 1
     while (node := indices.node) and indices is not places:
         source = node.inputs[0] if node.inputs else indices
-        if node.type == "StridedSlice" and source.rank == 2 and indices.rank == 1:
+        if node.type == "StridedSlice" and source.rank == 2:
             start, stride = (np.ravel(node.inputs[at].constant).tolist() for at in (1, 3))
-            keeps = (node.attr("shrink_axis_mask"), start, stride) == (2, [0, 0], [1, 1])
+            keeps = (start, stride) == ([0, 0], [1, 1]) and not node.attr("new_axis_mask")
+            keeps &= node.attr("shrink_axis_mask") in (0, 2)
         elif node.type == "Unpack":
             keeps = source.rank == 2 and indices is node.outputs[0] and node.attr("axis") in (1, -1)
         else:

@@ -113,6 +113,27 @@ def _own_segments(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.
     return [tf.math.unsorted_segment_sum(terms, own, share)]
 
 
+@rule("SegmentSum")
+def _sorted_segment_sum(node: Node) -> Iterator[Split]:
+    def emit(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
+        (own,) = graphs.copy_op(node.op, inputs[:2], "own")
+        count = tf.cast(tf.maximum(tf.reduce_max(inputs[2]), -1), tf.int32) + 1
+        return [tf.pad(own, [[0, count - tf.shape(own)[0]], *[[0, 0]] * (own.shape.rank - 1)])]
+
+    operands = [*node.inputs, node.inputs[1]]
+    yield Split([Rows(0), Rows(0), WHOLE], [SUM], emit, operands, has_one_size=True)
+
+
+@sizing("Unique")
+def _with_a_place_for_each(node: Node) -> list[Sequence[Size | None] | None]:
+    return [None, node.inputs[0].dims]
+
+
+@sizing("SparseFillEmptyRows")
+def _with_a_value_for_each(node: Node) -> list[Sequence[Size | None] | None]:
+    return [None, node.outputs[0].dims[:1]]
+
+
 @sizing("SparseTensorDenseMatMul")
 def _sparse_product_shape(node: Node) -> list[Sequence[Size | None]]:
     rows, columns = entries(node.inputs[2]), node.inputs[3].dims

@@ -55,6 +55,14 @@ def sparse_products(x, y):
     return [tf.sparse.sparse_dense_matmul(sparse, y, *flags) for flags in FLAG_PAIRS]
 
 
+def looked_up(x, table):
+    places = tf.where(x > 0.7)
+    weights = tf.SparseTensor(places, tf.gather_nd(x, places), tf.shape(x, tf.int64))
+    weights = tf.sparse.fill_empty_rows(tf.sparse.map_values(tf.stop_gradient, weights), 0)[0]
+    ids = weights.with_values(weights.indices[:, 1])
+    return tf.nn.embedding_lookup_sparse(table, ids, weights, combiner="sum")
+
+
 def updated_slices(x, y):
     step = indices(x[0, 0, 0], 3)
     # The last start is out of range, and XLA moves it back until the update fits.
@@ -91,6 +99,8 @@ SAMPLES = {
         CUBE,
     ),
     "GatherV2: in boolean_mask": (masked, CUBE),
+    "SegmentSum": (lambda x: tf.math.segment_sum(x, tf.sort(indices(x[:, 0], 5))), (6, 3)),
+    "GatherV2: in a lookup by sparse ids": (looked_up, (6, 6), (6, 3)),
     "SparseTensorDenseMatMul": (sparse_products, (6, 6), (6, 6)),
     "XlaDynamicUpdateSlice": (updated_slices, SQUARES, (3, 3, 6)),
 }
