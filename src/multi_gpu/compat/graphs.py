@@ -250,6 +250,17 @@ def run_independently(op: tf.Operation) -> None:
     op.graph.experimental_acd_manager.run_independently(op)
 
 
+@contextmanager
+def stateless_blocks() -> Iterator[None]:
+    """Loops and branches made here are not searched for state to order, which takes long."""
+    graph = tf.compat.v1.get_default_graph()
+    usual, graph._add_control_dependencies = graph._add_control_dependencies, False
+    try:
+        yield
+    finally:
+        graph._add_control_dependencies = usual
+
+
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
 

@@ -20,7 +20,7 @@ from multi_gpu.compat.types import (
 from multi_gpu.model import own_rows
 from multi_gpu.model.forward import plain_calls
 from multi_gpu.model.open_batch import Opening, leading_sizes, opening_of
-from multi_gpu.model.tracing import NeedsSizes, Tracer, as_tensors, batch_rows, warn_unsplit
+from multi_gpu.model.tracing import NeedsSizes, Tracer, as_tensors, batch_rows, warn_unsplit, without_collecting_garbage
 from multi_gpu.model.variables import trace_and_spread
 from multi_gpu.partition.emit.mirrors import Mirrors
 from multi_gpu.partition.ir.layout import Plan
@@ -148,6 +148,7 @@ class Step:
         leading = leading_sizes(batch, program.inputs) or [batch_rows(batch) or 1]
         return self._tracer.sharding.count if isinstance(leading[0], Open) else leading[0], leading
 
+    @without_collecting_garbage()
     def _sharded_step(self, given: Nest, opening: Opening | None = None) -> Nest:
         sharding, batch = self._tracer.sharding, self._whole_batch(given)
         source, program, arguments = self._read(batch, opening)

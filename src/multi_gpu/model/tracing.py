@@ -1,5 +1,7 @@
 """What every traced function of the wrapper shares: from a whole-batch trace to an emitter."""
 
+import contextlib
+import gc
 import hashlib
 import itertools
 import warnings
@@ -55,6 +57,18 @@ def batch_rows(data: Nest) -> int | None:
     sizes = (t.shape[0] if t.shape.rank else None for t in tensors if t.shape.rank != 0)
     first = next(sizes, 1)
     return next((size for size in sizes if (size or 0) > 1), 1) if first == 1 else first
+
+
+@contextlib.contextmanager
+def without_collecting_garbage() -> Iterator[None]:
+    """All that a large graph is made of stays alive, and Python would search it again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def warn_unsplit(sharding: Sharding, what: str) -> None:

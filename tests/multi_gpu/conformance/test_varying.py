@@ -98,7 +98,7 @@ def test_the_bits_depend_neither_on_the_devices_nor_on_the_order_of_shapes(name)
             for size in sizes:
                 for variable, value in start:
                     variable.assign(value)
-                parallel.train_on_batch(*batch(size))
+                parallel.fit(tf.data.Dataset.from_tensors(batch(size)), shuffle=False, verbose=0)
                 ends |= {f"{size}: {at}": w for at, w in enumerate(model.get_weights())}
             return ends
 

@@ -151,7 +151,8 @@ class BlockEmitter:
         """A shard's part of a node that is more than a copy of its op."""
         if split.emit:
             return split.emit(node, inputs, shard)
-        return _emit_blocks(self, split, node, inputs, shard)
+        with graphs.stateless_blocks():
+            return _emit_blocks(self, split, node, inputs, shard)
 
     def whole(self, value: Value) -> tf.Tensor:
         if value not in self._whole:

@@ -297,7 +297,10 @@ def unpacked(bucket: tf.Tensor, shapes: Sequence[tf.TensorShape]) -> list[tf.Ten
 
 
 def _shaped(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
-    return tensor if tensor.shape == shape else tf.reshape(tensor, shape)
+    if tensor.shape == shape:
+        return tensor
+    operands = [tensor, tf.constant(list(shape), tf.int32)]
+    return graphs.add_op("Reshape", operands, "Reshape", T=tensor.dtype, Tshape=tf.int32)
 
 
 def _widened(tensor: tf.Tensor) -> tf.Tensor:

@@ -23,8 +23,9 @@ class Units:
     def of(self, size: Size) -> Size:
         if size in self.leading:
             return size
-        factors = size.factors if isinstance(size, Open) else ()
-        unknown = [Open(1, (factor,)) for factor in factors]
+        if not isinstance(size, Open):
+            return next((u for u in self.leading if isinstance(u, int) and size % u == 0), size)
+        unknown = [Open(1, (factor,)) for factor in size.factors]
         candidates = [*filter(selection_of, unknown), *self.leading, *unknown]
         return next((unit for unit in candidates if quotient(size, unit)), size)
 

@@ -71,7 +71,7 @@ class Value:
     # For a few integers that follow from shapes: each as a Size, or None. Without a node, all do.
     sizes: np.ndarray | None = None
 
-    @property
+    @cached_property
     def dtype(self) -> tf.DType:
         return self.source.dtype
 
@@ -79,12 +79,12 @@ class Value:
     def is_static(self) -> bool:
         return bool(self.shape.is_fully_defined())
 
-    @property
+    @cached_property
     def is_opaque(self) -> bool:
         """Tensor lists, optionals and handles, which cannot be sliced or joined."""
         return self.dtype in (tf.variant, tf.resource)
 
-    @property
+    @cached_property
     def is_index(self) -> bool:
         return self.dtype in _INDEX_TYPES
 
@@ -131,8 +131,12 @@ class Value:
     @property
     def nbytes(self) -> int:
         """The size in memory for typical open sizes, or 0 where not even that is known."""
-        known = self.rank is not None and not self.is_opaque and self.dtype != tf.string
-        return typical(math.prod(self.dims)) * self.dtype.size if known else 0
+        known = self.rank is not None and self._element_bytes
+        return typical(math.prod(self.dims)) * self._element_bytes if known else 0
+
+    @cached_property
+    def _element_bytes(self) -> int:
+        return 0 if self.is_opaque or self.dtype == tf.string else self.dtype.size
 
     @property
     def is_small(self) -> bool:
