@@ -33,7 +33,9 @@ def subject(name):
         model.compile("adam", model.loss)
         batches = [tf.nest.map_structure(tf.constant, batch(size)) for size in SHAPES]
         return model, varying.dataset_of(batches)
-    model, optimizer, (x, y) = contestants.build(name.replace("rand_augment", "mnist_cnn"), 16, False)
+    model, optimizer, (x, y) = contestants.build(
+        name.replace("rand_augment", "mnist_cnn"), 16, False
+    )
     if name == "rand_augment":
         x, colour = tf.tile(x, [1, 1, 1, 3]), keras.Input((*x.shape[1:-1], 3))
         augmented = keras.layers.RandAugment(value_range=(0, 1))(colour)

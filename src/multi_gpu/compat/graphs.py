@@ -1,7 +1,6 @@
 """TensorFlow's private graph machinery."""
 
 import copy
-import functools
 import hashlib
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -81,7 +80,9 @@ def definitions(graph: tf.Graph) -> Iterator[FunctionDef]:
 def written_inputs(op: tf.Operation) -> list[int]:
     """The places of the variables that a loop, branch or call is not known to only read."""
     attrs = op.node_def.attr
-    read = attrs["_read_only_resource_inputs"].list.i if "_read_only_resource_inputs" in attrs else ()
+    read = (
+        attrs["_read_only_resource_inputs"].list.i if "_read_only_resource_inputs" in attrs else ()
+    )
     return [at for at, t in enumerate(op.inputs) if t.dtype == tf.resource and at not in read]
 
 
@@ -269,27 +270,6 @@ def mark_for_xla(op: tf.Operation, scope: str) -> None:
     """Let XLA fuse `op` with its neighbours of the same scope."""
     op._set_attr("_XlaCompile", AttrValue(b=True))
     op._set_attr("_XlaScope", AttrValue(s=scope.encode()))
-
-
-@contextmanager
-def arithmetic_as_written() -> Iterator[None]:
-    """For functions run here, Grappler regroups no arithmetic, which it does by known sizes."""
-    eager = context.context()
-    usual = eager.function_call_options
-    config = _without_regrouping(usual.config_proto_serialized)
-    eager.function_call_options = context.FunctionCallOptions(usual.executor_type, config)
-    try:
-        yield
-    finally:
-        eager.function_call_options = usual
-
-
-@functools.cache
-def _without_regrouping(serialized: bytes) -> Any:
-    config = tf.compat.v1.ConfigProto.FromString(serialized)
-    options = config.graph_options.rewrite_options
-    options.constant_folding = options.arithmetic_optimization = options.OFF
-    return config
 
 
 def tape_is_recording() -> bool:

@@ -104,8 +104,8 @@ class Forward:
         if self._model.run_eagerly:
             raise UndividableError("With run_eagerly=True there is no graph to divide")
         dense = [leaf for leaf in tf.nest.flatten(arguments) if isinstance(leaf, tf.Tensor)]
-        if batch_rows(arguments) is None or not all(t.shape.is_fully_defined() for t in dense):
-            raise UndividableError("The enclosing tf.function leaves the batch's shape open")
+        if batch_rows(arguments) is None or any(t.shape.rank is None for t in dense):
+            raise UndividableError("The enclosing tf.function leaves the batch's size open")
 
     def _prepare(self, arguments: Nest, given: list[tf.Tensor]) -> _Prepared:
         is_eager = tf.executing_eagerly()

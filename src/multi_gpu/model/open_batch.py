@@ -27,7 +27,7 @@ class Opening(NamedTuple):
 
 
 def opening_of(batch: Nest, spec: NestSpec, shards: int) -> Opening | None:
-    """None if no size stays open. A batch's rows stay a number; a graph's nodes and edges do not."""
+    """None if no size stays open. A batch's rows are a number; nodes and edges are not."""
     pairs = zip(tf.nest.flatten(batch), tf.nest.flatten(spec), strict=True)
     tensors = [(leaf, _known(leaf, known)) for leaf, known in pairs if tf.is_tensor(leaf)]
     leading = {leaf.shape[0] for leaf, _ in tensors if leaf.shape.rank} - {1}

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from multi_gpu.compat import calls, graphs, keras, models
+from multi_gpu.compat import calls, graphs, grappler, keras, models
 from multi_gpu.compat.signatures import PlainSignatures, Signature
 from multi_gpu.compat.types import (
     Batches,
@@ -20,7 +20,14 @@ from multi_gpu.compat.types import (
 from multi_gpu.model import own_rows
 from multi_gpu.model.forward import plain_calls
 from multi_gpu.model.open_batch import Opening, leading_sizes, opening_of
-from multi_gpu.model.tracing import NeedsSizes, Tracer, as_tensors, batch_rows, warn_unsplit, without_collecting_garbage
+from multi_gpu.model.tracing import (
+    NeedsSizes,
+    Tracer,
+    as_tensors,
+    batch_rows,
+    warn_unsplit,
+    without_collecting_garbage,
+)
 from multi_gpu.model.variables import trace_and_spread
 from multi_gpu.partition.emit.mirrors import Mirrors
 from multi_gpu.partition.ir.layout import Plan
@@ -78,7 +85,7 @@ class Step:
         function = self.graph_for(batch)
         if not self._tracer.sharding.rounds_as_if_open:
             return function(batch)
-        with graphs.arithmetic_as_written():
+        with grappler.arithmetic_as_written():
             return function(batch)
 
     def graph_for(self, batch: Nest) -> Callable[[Nest], Nest]:

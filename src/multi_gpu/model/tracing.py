@@ -110,7 +110,10 @@ class Tracer:
     def read(self, source: ConcreteFunction, **options: Any) -> Program:
         # XLA has no cuDNN RNN kernels: plain Keras compiles the generic version there too.
         device_type = "CPU" if self.xla else self.sharding.device_type
-        options |= {"device_type": device_type, "rounds_as_if_open": self.sharding.rounds_as_if_open}
+        options |= {
+            "device_type": device_type,
+            "rounds_as_if_open": self.sharding.rounds_as_if_open,
+        }
         return read_program(source.graph, **options)
 
     def start(

@@ -138,3 +138,19 @@ def test_a_loop_over_rows_whose_turns_are_not_independent_stays_exact(carry):
         return model, wrap(model).train_on_batch(*steps_and_targets(3))
 
     assert_wrapping_changes_nothing(scenario, unsplit="each turn needs the one before")
+
+
+def test_a_custom_loop_may_leave_the_length_open():
+    def scenario(wrap):
+        model, batch = VARYING["top_k_experts"]()
+        handle = wrap(model)
+
+        @tf.function(input_signature=[tf.TensorSpec((8, None, 4), "float64")], autograph=False)
+        def gradients(x):
+            with tf.GradientTape() as tape:
+                y = handle(x, training=False)
+            return y, tape.gradient(y, model.trainable_weights)
+
+        return model, [gradients(batch(size)[0]) for size in (3, 1)]
+
+    assert_wrapping_changes_nothing(scenario)

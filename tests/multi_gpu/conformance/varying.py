@@ -153,7 +153,9 @@ def einsum_experts():
         slot = tf.cast(tf.reduce_sum(tf.cumsum(pick, exclusive=True) * pick, 1), tf.int32)
         route = pick[:, :, None] * tf.one_hot(slot, 44, dtype=x.dtype)[:, None]
         sent = tf.unstack(tf.einsum("td,tec->ecd", tokens, route))
-        done = [down(up(part)) for up, down, part in zip(experts[::2], experts[1::2], sent, strict=True)]
+        done = [
+            down(up(part)) for up, down, part in zip(experts[::2], experts[1::2], sent, strict=True)
+        ]
         total = tf.einsum("ecd,tec->td", tf.stack(done), route * scores[:, :, None])
         return head(tf.reduce_mean(tf.reshape(total, [tf.shape(x)[0], -1, 4]), 1))
 
@@ -232,6 +234,8 @@ def sparse_dense():
 @varying
 def sparse_product():
     def forward(x, dropout, first, head):
-        return head(tf.sparse.sparse_dense_matmul(x, tf.convert_to_tensor(first.kernel)) + first.bias)
+        return head(
+            tf.sparse.sparse_dense_matmul(x, tf.convert_to_tensor(first.kernel)) + first.bias
+        )
 
     return Net(forward, (50, 16), (16, 2)), sparse_batch

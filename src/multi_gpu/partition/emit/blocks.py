@@ -26,9 +26,10 @@ from multi_gpu.partition.ir.layout import (
     Sizes,
     Split,
 )
-from multi_gpu.partition.ir.shares import Share
-from multi_gpu.partition.ir.sizes import Open, Size
-from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Value
+from multi_gpu.partition.ir.shares import Share, Units
+from multi_gpu.partition.ir.sizes import Size
+from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Value, static_part
+from multi_gpu.sharding import Shard
 
 SHARD_SCOPE = "shard_"
 EXCHANGE_SCOPE = "exchange"
@@ -45,12 +46,15 @@ def scope(name: str, device: str) -> Iterator[None]:
 class BlockEmitter:
     """Emits a plan for shards that need nothing from each other, as in the body of a loop."""
 
-    def __init__(self, plan: Plan, shards: list[Share], outer: BlockEmitter | None = None) -> None:
+    def __init__(
+        self, plan: Plan, shards: Sequence[Shard], outer: BlockEmitter | None = None
+    ) -> None:
         self.plan = plan
         self._outer = outer
         self._whole: dict[Value, tf.Tensor] = {}
         self._pieces: dict[tuple[Value, Need, int], tf.Tensor] = {}
-        self._take_on(shards)
+        units = Units((shards[0].batch if shards else 1,), len(shards))
+        self._take_on([Share(**{"units": units} | vars(shard)) for shard in shards])
 
     def _take_on(self, shards: list[Share]) -> None:
         """Have the shards, and the whole ops, measure open sizes on this emitter's tensors."""
@@ -62,11 +66,13 @@ class BlockEmitter:
 
     def _measure(self, shard: Share | None, sizes: Sequence[Size]) -> tf.Tensor:
         with scope(f"{SHARD_SCOPE}{shard.index}", shard.device) if shard else nullcontext():
-            return self._measures[shard and shard.index].vector(sizes)
+            return self._measures[shard.index if shard else None].vector(sizes)
 
     def _holder(self, index: int | None, value: Value, axis: int | None) -> tf.Tensor:
         others = [Rows(other) for other in range(value.rank) if other != axis]
-        layouts = [WHOLE, COPIES, self.plan.layout(value), *others] if axis is not None else [COPIES]
+        layouts = (
+            [WHOLE, COPIES, self.plan.layout(value), *others] if axis is not None else [COPIES]
+        )
         shard = self.shards[0].index if index is None else index
         keys = [(value, layout, shard) for layout in layouts if layout != Rows(axis or 0)]
         pieces = [self._pieces[key] for key in keys if key in self._pieces]
@@ -102,9 +108,9 @@ class BlockEmitter:
 
     def give(self, value: Value, layout: Need, tensor: tf.Tensor, shard: Share | None) -> None:
         """Record the tensor that holds a value, and pass the known shape on to it."""
-        if not value.is_opaque and (value.is_static or layout != PRIVATE):
-            if not tensor.shape.is_subtype_of(shape := piece_shape(value, layout, shard)):
-                tensor.set_shape(shape)
+        has_shape = not value.is_opaque and (value.is_static or layout != PRIVATE)
+        if has_shape and not tensor.shape.is_subtype_of(shape := piece_shape(value, layout, shard)):
+            tensor.set_shape(shape)
         if layout == WHOLE or shard is None:
             self._whole[value] = tensor
         else:
@@ -208,8 +214,7 @@ class BlockEmitter:
 def piece_shape(value: Value, layout: Need, shard: Share | None) -> tf.TensorShape:
     if shard is None or value.is_opaque or not isinstance(layout, Rows):
         return value.shape
-    sizes = Sizes(value.dims, layout.axis).of(shard)
-    return tf.TensorShape([None if isinstance(size, Open) else size for size in sizes])
+    return static_part(Sizes(value.dims, layout.axis).of(shard))
 
 
 def under_xla(emit: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:

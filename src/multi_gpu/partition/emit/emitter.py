@@ -19,9 +19,19 @@ from multi_gpu.partition.emit.exchange import Exchange
 from multi_gpu.partition.emit.schedule import compile_with_xla
 from multi_gpu.partition.emit.spanning import emit_spanning
 from multi_gpu.partition.emit.streams import Streams, has_stream
-from multi_gpu.partition.ir.layout import COPIES, WHOLE, Layout, Need, Partial, Plan, Rows, Sizes, Split
-from multi_gpu.partition.ir.values import BRANCHES, LOOPS, RESERVATION, Node, Value
+from multi_gpu.partition.ir.layout import (
+    COPIES,
+    WHOLE,
+    Layout,
+    Need,
+    Partial,
+    Plan,
+    Rows,
+    Sizes,
+    Split,
+)
 from multi_gpu.partition.ir.shares import Share
+from multi_gpu.partition.ir.values import BRANCHES, LOOPS, RESERVATION, Node, Value
 
 
 class Emitter(BlockEmitter):
@@ -100,10 +110,15 @@ class Emitter(BlockEmitter):
             return emitter
 
         checks = self._checks_here() if node.has_effects else []
-        with scope(f"{EXCHANGE_SCOPE}/{node.name}", self._exchange.home), tf.control_dependencies(checks):
+        with (
+            scope(f"{EXCHANGE_SCOPE}/{node.name}", self._exchange.home),
+            tf.control_dependencies(checks),
+        ):
             emit_spanning(self, node, split, inner)
         if any(inner.type == "Assert" for inner in node.walk()):
-            self._checks = [op for op in graph.get_operations() if op.type in (*LOOPS, *BRANCHES)][-1:]
+            self._checks = [op for op in graph.get_operations() if op.type in (*LOOPS, *BRANCHES)][
+                -1:
+            ]
         return None
 
     def _checks_here(self) -> list[tf.Operation]:

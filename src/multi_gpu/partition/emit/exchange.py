@@ -63,7 +63,9 @@ def ordered_sum(terms: Sequence[tf.Tensor]) -> tf.Tensor:
 class Exchange:
     """All that crosses between the devices of one batch's shards. Results arrive on `home`."""
 
-    def __init__(self, sharding: Sharding, rows: int, all_reduce: bool, leading: Sequence[Size] = ()) -> None:
+    def __init__(
+        self, sharding: Sharding, rows: int, all_reduce: bool, leading: Sequence[Size] = ()
+    ) -> None:
         """`leading` are the batch's leading sizes, if they are not just its rows."""
         self.sharding = sharding
         plain = sharding.split(rows)
@@ -144,8 +146,10 @@ class Exchange:
         self, tensors: Sequence[tf.Tensor], source: str, targets: Iterable[str]
     ) -> dict[str, list[tf.Tensor]]:
         """Small tensors of one dtype on each target, sent in a bucket that is relayed if large."""
+        # With fixed shards, what stays on a device must be fused as what crosses in the bucket is.
+        apart = barrier if self.sharding.fixed_shards else lambda tensor: tensor
         with tf.device(source):
-            tensors = list(map(barrier, tensors))
+            tensors = list(map(apart, tensors))
         carried, bucket = {}, None
         for target in targets:
             if target == source:
@@ -155,7 +159,8 @@ class Exchange:
                 bucket = packed(tensors) if bucket is None else bucket
             with tf.device(target):
                 arrived = barrier(bucket)
-                carried[target] = unpacked(arrived, [tensor.shape for tensor in tensors])
+                parts = unpacked(arrived, [tensor.shape for tensor in tensors])
+                carried[target] = list(map(apart, parts))
             if bucket.shape.num_elements() * bucket.dtype.size >= LARGE_BYTES:
                 bucket = arrived
         return carried
@@ -189,7 +194,9 @@ class Exchange:
     ) -> tf.Tensor:
         """The tensor that the partial results stand for."""
         with tf.device(self.home):
-            return finished(self._total(value, layout, pieces, checks), layout, value, self._measure)
+            return finished(
+                self._total(value, layout, pieces, checks), layout, value, self._measure
+            )
 
     def _total(
         self, value: Value, layout: Partial, pieces: list[tf.Tensor], checks: Sequence[tf.Operation]
@@ -205,11 +212,15 @@ class Exchange:
             if self._has_all_reduce and self.sharding.owners is None:
                 return self._all_reduce(pieces, checks)[0]
         pieces = self._from_all_workers(pieces, [value.dims] * len(self.shards))
-        if large_sum or (layout.reduction == "Sum" and self.sharding.rounds_as_if_open and value.rank):
+        if large_sum or (
+            layout.reduction == "Sum" and self.sharding.rounds_as_if_open and value.rank
+        ):
             return self._sum_in_order(pieces, self.home, is_direct=not large_sum)
         return _REDUCERS[layout.reduction](_widened(tf.stack(pieces)), axis=0)
 
-    def _sum_in_order(self, pieces: list[tf.Tensor], home: str, is_direct: bool = False) -> tf.Tensor:
+    def _sum_in_order(
+        self, pieces: list[tf.Tensor], home: str, is_direct: bool = False
+    ) -> tf.Tensor:
         """Add the shards last to first: on `home`, or passing the total from device to device."""
         devices = [shard.device for shard in self.local]
         is_direct |= self.sharding.owners is not None and len(pieces) == len(self._devices)
@@ -272,14 +283,18 @@ def _on(device: str, tensor: tf.Tensor) -> tf.Tensor:
         return barrier(tensor)
 
 
-def rows_of(value: Value, tensor: tf.Tensor, axis: int, shard: Share, measure: Measure) -> tf.Tensor:
+def rows_of(
+    value: Value, tensor: tf.Tensor, axis: int, shard: Share, measure: Measure = tf.constant
+) -> tf.Tensor:
     size, axes = value.dims[axis], range(value.rank)
     begin = [shard.offset_in(size) if index == axis else 0 for index in axes]
     length = [shard.share_of(size) if index == axis else -1 for index in axes]
     return tf.slice(tensor, measure(begin), measure(length))
 
 
-def finished(total: tf.Tensor, layout: Partial, value: Value, measure: Measure) -> tf.Tensor:
+def finished(
+    total: tf.Tensor, layout: Partial, value: Value, measure: Measure = tf.constant
+) -> tf.Tensor:
     if isinstance(layout.divisor, Open):
         total = total / tf.cast(measure([layout.divisor])[0], total.dtype)
     elif layout.divisor is not None:
@@ -293,7 +308,7 @@ def packed(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 def unpacked(bucket: tf.Tensor, shapes: Sequence[tf.TensorShape]) -> list[tf.Tensor]:
     parts = tf.split(bucket, [shape.num_elements() for shape in shapes])
-    return [barrier(_shaped(part, shape)) for part, shape in zip(parts, shapes, strict=True)]
+    return [_shaped(part, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _shaped(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:

@@ -53,7 +53,9 @@ class Measures:
             with _beside(tensor := self._holder(factor.value, factor.axis)):
                 return tf.unstack(tf.shape(tensor), factor.value.rank)[factor.axis]
         if factor.operation != "selected":
-            return functools.reduce(_OPERATIONS[factor.operation], map(self._scalar, factor.operands))
+            return functools.reduce(
+                _OPERATIONS[factor.operation], map(self._scalar, factor.operands)
+            )
         count, row = factor.operands
         places = selection_of(count)
         assert places is not None

@@ -14,10 +14,10 @@ from multi_gpu.partition.emit.mirrors import Mirrors
 from multi_gpu.partition.emit.rebuilding import rebuild_near_variables
 from multi_gpu.partition.emit.streams import Streams, has_stream
 from multi_gpu.partition.ir.layout import COPIES, SUM, WHOLE, Held, Layout, Partial, Plan, Rows
+from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.ir.values import BRANCHES, CALLS, Node, Value
 from multi_gpu.partition.plan.homes import homes_near
 from multi_gpu.partition.plan.routes import plan_routes, with_updates_last
-from multi_gpu.partition.ir.shares import Share
 
 
 class StepEmitter(Emitter):
@@ -122,7 +122,9 @@ class StepEmitter(Emitter):
             with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
                 parts = unpacked(total, [value.shape for value in values])
                 for value, layout, part in zip(values, layouts, parts, strict=True):
-                    self._pieces[value, WHOLE, shard.index] = finished(part, layout, value, shard.measure)
+                    self._pieces[value, WHOLE, shard.index] = finished(
+                        part, layout, value, shard.measure
+                    )
 
     def _fetch_late_sums(self, wanted: Value) -> None:
         values, home = self._take_ready(self._late, wanted), self._home_of(wanted)

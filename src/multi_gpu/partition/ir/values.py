@@ -27,6 +27,10 @@ _SMALL_SIZE = 64
 Outline = tuple[Size | None, ...]
 
 
+def static_part(sizes: Sequence[Size | None] | None) -> tf.TensorShape:
+    return tf.TensorShape(sizes and [None if isinstance(size, Open) else size for size in sizes])
+
+
 class Contents(NamedTuple):
     """What is known of a tensor list."""
 
@@ -43,6 +47,10 @@ class Contents(NamedTuple):
         length = self.length if self.length == other.length else None
         declared = self.declared if self.declared == other.declared else None
         return Contents(length, self.shapes | other.shapes, declared)
+
+    @property
+    def element_shape(self) -> tf.TensorShape:
+        return static_part(self.element)
 
     @property
     def element(self) -> Outline | None:
@@ -156,7 +164,7 @@ class Value:
 
     def learn(self, outline: Sequence[Size | None] | None) -> None:
         if outline is not None and not self.is_static and self.rank in (None, len(outline)):
-            self.narrow(tf.TensorShape([None if isinstance(s, Open) else s for s in outline]))
+            self.narrow(static_part(outline))
             pairs = enumerate(zip(outline, self.shape, strict=False)) if self.rank else ()
             self.open_sizes |= {a: s for a, (s, n) in pairs if isinstance(s, Open) and n is None}
 

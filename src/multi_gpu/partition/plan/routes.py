@@ -34,7 +34,9 @@ def plan_routes(plan: Plan, frozen: Collection[Value], shares_statistics: bool) 
     statistics = {v for v in statistics if v.dtype in (tf.float32, tf.float64)}
     reads = _first_reads(plan.program)
     early = [v for v in reads if v.dtype.is_floating and v.is_static and 0 < v.nbytes < LARGE_BYTES]
-    mirrored = {v for v in reads if v.is_static and v.nbytes >= LARGE_BYTES and _handle(v) in frozen}
+    mirrored = {
+        v for v in reads if v.is_static and v.nbytes >= LARGE_BYTES and _handle(v) in frozen
+    }
     in_place = _made_in_place(plan, mirrored, early, statistics)
     sent = _needed_by_shards(plan, in_place.__contains__)
     if mirrored := mirrored & sent:
@@ -153,7 +155,9 @@ def _made_in_place(
             continue
         elif not after_statistics.isdisjoint(node.inputs):
             after_statistics.add(value)
-        elif is_constant or not all(v in at_hand or v.is_known or v.is_literal for v in node.inputs):
+        elif is_constant or not all(
+            v in at_hand or v.is_known or v.is_literal for v in node.inputs
+        ):
             continue
         made.add(value)
         at_hand.add(value)

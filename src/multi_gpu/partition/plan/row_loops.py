@@ -43,7 +43,9 @@ def as_row_loop(
     forward = next((earlier[start] for start in starts if start in earlier), None)
     lengths = {value.contents.length for value in lists}
     row_lists, counters, steps = set(lists), set(), set()
-    for start, tested, before, after in zip(starts, condition.inputs, body.inputs, body.outputs, strict=True):
+    for start, tested, before, after in zip(
+        starts, condition.inputs, body.inputs, body.outputs, strict=True
+    ):
         step = after.node
         if step is None or (users[tested] and not _counts(start, before, step)):
             return None
@@ -67,7 +69,9 @@ def as_row_loop(
             if blank:
                 row_lists.add(blank.outputs[0])
                 lengths |= {start.contents.length, blank.outputs[0].contents.length}
-                loop.changed[blank] = Split([WHOLE] * 2, [COPIES], _as_long, [blank.inputs[0], before])
+                loop.changed[blank] = Split(
+                    [WHOLE] * 2, [COPIES], _as_long, [blank.inputs[0], before]
+                )
             loop.carried.append(ITEMS if blank else SUM)
         else:
             return None
@@ -90,16 +94,21 @@ def as_row_loop(
 
     def is_access(user: Node) -> bool:
         takes_item = user.type == "TensorListGetItem" or (
-            user.type == "TensorListSetItem" and {user, *(n for n, _ in users[user.outputs[0]])} & steps
+            user.type == "TensorListSetItem"
+            and {user, *(n for n, _ in users[user.outputs[0]])} & steps
         )
-        return bool(takes_item) and user.inputs[0] in row_lists and user.inputs[1] in loop.row_numbers
+        return (
+            bool(takes_item) and user.inputs[0] in row_lists and user.inputs[1] in loop.row_numbers
+        )
 
     for value in row_lists:
         if not all(at == 0 and is_access(user) for user, at in users[value]):
             return None
     for value in (*counters, *loop.row_numbers, *loop.captured):
         for user, at in users[value]:
-            is_kept = user in steps and user.type == "TensorListPushBack" and value in loop.row_numbers
+            is_kept = (
+                user in steps and user.type == "TensorListPushBack" and value in loop.row_numbers
+            )
             counts_on = user in steps and value in counters and user.outputs[0].is_index
             if not (user in tests or is_kept or counts_on or (at == 1 and is_access(user))):
                 return None
@@ -134,4 +143,6 @@ def _below_own_count(test: Node, rows: Size) -> Split:
 
 
 def _as_long(node: Node, inputs: list[tf.Tensor], _: object) -> list[tf.Tensor]:
-    return graphs.copy_op(node.op, [inputs[0], tf.raw_ops.TensorListLength(input_handle=inputs[1])], "list")
+    return graphs.copy_op(
+        node.op, [inputs[0], tf.raw_ops.TensorListLength(input_handle=inputs[1])], "list"
+    )

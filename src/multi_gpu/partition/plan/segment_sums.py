@@ -34,7 +34,9 @@ def _unjoined(node: Node) -> list[Node]:
         part.outputs = [result.like(node=part)]
         addends += part.outputs
     with tf.Graph().as_default():
-        op = tf.raw_ops.AddN(inputs=[graphs.stand_in(result.source, result.shape)] * len(addends)).op
+        op = tf.raw_ops.AddN(
+            inputs=[graphs.stand_in(result.source, result.shape)] * len(addends)
+        ).op
     result.node = Node(op, node.name, addends, [result])
     return [*nodes, result.node]
 

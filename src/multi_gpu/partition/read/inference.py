@@ -118,7 +118,9 @@ def _follow_contents(node: Node) -> None:
     elif node.type == "TensorListStack" and not result.is_static:
         element = first.contents.element
         if element is not None or result.rank:
-            result.learn([first.contents.length, *(result.shape[1:] if element is None else element)])
+            result.learn(
+                [first.contents.length, *(result.shape[1:] if element is None else element)]
+            )
 
 
 def _length(value: Value) -> Size | None:

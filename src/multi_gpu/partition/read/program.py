@@ -20,7 +20,14 @@ from multi_gpu.partition.read.folding import (
     is_small_constant,
     truth,
 )
-from multi_gpu.partition.read.inference import (either_item, forget_foreign_sizes, infer, is_empty, is_one, item_after_loop)
+from multi_gpu.partition.read.inference import (
+    either_item,
+    forget_foreign_sizes,
+    infer,
+    is_empty,
+    is_one,
+    item_after_loop,
+)
 from multi_gpu.partition.read.rewrites import Rewrite, as_einsum, with_kept_axes
 from multi_gpu.partition.read.stated_shapes import StatedShapes
 from multi_gpu.partition.read.twins import TWINS, take_apart
@@ -144,7 +151,11 @@ class _Reader:
     def _key_if_repeatable(self, op: tf.Operation, inputs: list[Value]) -> Hashable | None:
         """Grappler would merge equal ops too, but only after each had been made for each shard."""
         is_plain = inputs and op.type not in (*CALLS, *LOOPS, *BRANCHES, *SWITCHES)
-        if is_plain and not (op.device or graphs.is_stateful(op) or any(v.is_opaque for v in inputs)) and all(t.dtype != tf.variant for t in op.outputs):
+        if (
+            is_plain
+            and not (op.device or graphs.is_stateful(op) or any(v.is_opaque for v in inputs))
+            and all(t.dtype != tf.variant for t in op.outputs)
+        ):
             return op.type, *inputs, graphs.attributes_key(op)
         return None
 
@@ -204,9 +215,11 @@ class _Reader:
             # For its gradient, a function also returns its inputs and their shapes.
             if is_small_constant(result):
                 results[index] = folded(output.source, result.constant)
-            elif result.sizes is not None and not result.node and all(map(self._sees, result.measured_on)):
-                results[index] = result
-            elif result in node.inputs:
+            elif (
+                result.sizes is not None
+                and not result.node
+                and all(map(self._sees, result.measured_on))
+            ) or result in node.inputs:
                 results[index] = result
             else:
                 node.carried.append(index)

@@ -24,7 +24,10 @@ def lacks_shapes(program: Program) -> bool:
     if any(value.rank is None for value in operands):
         return True
     sources = (unknown.value.node for value in operands for unknown in unknowns_in(value.dims))
-    return any(node and node.type not in (*SIZINGS, "Where", "SegmentSum", "SegmentMean") for node in sources)
+    return any(
+        node and node.type not in (*SIZINGS, "Where", "SegmentSum", "SegmentMean")
+        for node in sources
+    )
 
 
 def stated_shapes(program: Program, witness: Program) -> StatedShapes:

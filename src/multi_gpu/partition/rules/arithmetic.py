@@ -1,5 +1,6 @@
 """Element-wise ops, reductions and products."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +11,15 @@ from multi_gpu.partition.ir.layout import ITEMS, WHOLE, Need, Partial, Rows, Spl
 from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.ir.sizes import could_be_one
 from multi_gpu.partition.ir.values import Node, Value
-from multi_gpu.partition.rules.factors import ONE, Factors, along, declare, factors, parse, splits_from
+from multi_gpu.partition.rules.factors import (
+    ONE,
+    Factors,
+    along,
+    declare,
+    factors,
+    parse,
+    splits_from,
+)
 from multi_gpu.partition.rules.registry import axes_of, entries, named_axes, rule
 
 HALF_TYPES = (tf.float16, tf.bfloat16)
@@ -60,10 +69,12 @@ def _ensure_shape(node: Node) -> Iterator[Split]:
     """A shard checks all that the op does, but for the size of the axis that is split."""
     for axis, stated in enumerate(node.outputs[0].shape):
         if stated is None or stated == node.inputs[0].dims[axis]:
-            shape = [None if at == axis else size for at, size in enumerate(node.outputs[0].shape)]
-            yield Split(
-                [Rows(axis)], [Rows(axis)], lambda _, x, __, s=shape: [tf.ensure_shape(x[0], s)]
-            )
+            yield Split([Rows(axis)], [Rows(axis)], functools.partial(_ensure_others, axis))
+
+
+def _ensure_others(axis: int, node: Node, inputs: list[tf.Tensor], _: Share) -> list[tf.Tensor]:
+    shape = [None if at == axis else size for at, size in enumerate(node.outputs[0].shape)]
+    return [tf.ensure_shape(inputs[0], shape)]
 
 
 @factors("Bitcast Select")

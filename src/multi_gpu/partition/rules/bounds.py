@@ -89,7 +89,7 @@ def selects_rows(indices: Value, rows: Size, has_coordinates: bool) -> int:
     while (node := indices.node) and indices is not places:
         source = node.inputs[0] if node.inputs else indices
         if node.type == "StridedSlice" and source.rank == 2:
-            start, stride = (np.ravel(node.inputs[at].constant).tolist() for at in (1, 3))
+            start, stride = (np.asarray(node.inputs[at].constant).tolist() for at in (1, 3))
             keeps = (start, stride) == ([0, 0], [1, 1]) and not node.attr("new_axis_mask")
             keeps &= node.attr("shrink_axis_mask") in (0, 2)
         elif node.type == "Unpack":

@@ -91,7 +91,10 @@ def splits_from(described: Factors, node: Node) -> Iterator[Split]:
             for term in described.outputs
         ]
         first = outputs[0]
-        met = {*sizes.get(label, ()), *([result.dims[first.axis]] if isinstance(first, Rows) else ())}
+        met = {
+            *sizes.get(label, ()),
+            *([result.dims[first.axis]] if isinstance(first, Rows) else ()),
+        }
         met -= {1} if label in described.stretch else set()
         may_stretch = label in described.stretch and len(met) > 1 and any(map(could_be_one, met))
         if None in outputs or may_stretch or not met:

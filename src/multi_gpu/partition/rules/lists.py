@@ -5,10 +5,20 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.partition.ir.layout import COPIES, ITEMS, PRIVATE, WHOLE, Layout, Need, Rows, Sizes, Split
+from multi_gpu.partition.ir.layout import (
+    COPIES,
+    ITEMS,
+    PRIVATE,
+    WHOLE,
+    Layout,
+    Need,
+    Rows,
+    Sizes,
+    Split,
+)
+from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.ir.values import Node, Value
 from multi_gpu.partition.rules.registry import axes_of, rule
-from multi_gpu.partition.ir.shares import Share
 
 # These take an element shape that is not used, or take or give an item that may be scratch data.
 WITH_UNKNOWN_SHAPES = (
@@ -64,7 +74,9 @@ def _stack(node: Node) -> Iterator[Split]:
 def _stack_of_any_length(node: Node, inputs: list[tf.Tensor], shard: Share) -> list[tf.Tensor]:
     items, shape = inputs
     dtype = node.outputs[0].dtype
-    return [tf.raw_ops.TensorListStack(input_handle=items, element_shape=shape, element_dtype=dtype)]
+    return [
+        tf.raw_ops.TensorListStack(input_handle=items, element_shape=shape, element_dtype=dtype)
+    ]
 
 
 @rule("TensorListGetItem TensorListPopBack")

@@ -35,7 +35,8 @@ def _gathered(node: Node) -> Factors:
 def _gather(node: Node) -> Iterator[Split]:
     table, described = node.inputs[0], _gathered(node)
     if (0, 0) not in described.outputs[0]:
-        yield from _within_own_rows(node, table, [Rows(0), Rows(0), WHOLE][: len(node.inputs)], 1)
+        needs: list[Need] = [Rows(0), Rows(0), WHOLE]
+        yield from _within_own_rows(node, table, needs[: len(node.inputs)], 1)
     # It is cheaper to look a few rows up where a large table lives than to copy it round.
     is_copied = table.is_kept_everywhere or table.nbytes <= node.outputs[0].nbytes
     yield from (s for s in splits_from(described, node) if is_copied or s.inputs[0] != WHOLE)

@@ -25,7 +25,9 @@ def _reshaped(node: Node) -> Shapes:
     unsure = [at for at, size in enumerate(stated) if size is None or could_be_negative(size)]
     if len(unsure) > 1 and stated.count(-1) == 1 and None not in stated:
         unsure = [stated.index(-1)]  # only one may be negative
-    rest = math.prod(size for at, size in enumerate(stated) if at not in unsure and size is not None)
+    rest = math.prod(
+        size for at, size in enumerate(stated) if at not in unsure and size is not None
+    )
     can_divide = len(unsure) == 1 and rest and node.inputs[0].rank is not None
     left = math.prod(node.inputs[0].dims) // rest if can_divide else None
     return [[left if at in unsure else size for at, size in enumerate(stated)]]

@@ -130,12 +130,18 @@ class Checker:
             is_sound = value.source.shape.is_compatible_with(self._whole[value].shape)
             if is_sound and value.rank is not None and not value.is_opaque:
                 found = tuple(map(self._number, value.dims))
-                assert found == self._whole[value].shape, f"{node.type} {node.name!r} is not {found}"
+                assert found == self._whole[value].shape, (
+                    f"{node.type} {node.name!r} is not {found}"
+                )
 
     def check(self, node):
         for value in node.inputs:
             if value not in self._whole:
-                held = value.folded if value.sizes is None else np.vectorize(self._number, [int])(value.sizes)
+                held = (
+                    value.folded
+                    if value.sizes is None
+                    else np.vectorize(self._number, [int])(value.sizes)
+                )
                 self._whole[value] = tf.constant(held, value.dtype)
         results, run = self._run_whole(node)
         self._whole.update(zip(node.outputs, results, strict=True))
@@ -196,7 +202,9 @@ class Checker:
         if split.emit is None:
             return run(node.op, operands)
         # A graph for each shard of each split would take minutes to build.
-        with mock.patch.multiple(graphs, copy_op=lambda op, given, name: run(op, given), add_op=_add_eagerly):
+        with mock.patch.multiple(
+            graphs, copy_op=lambda op, given, name: run(op, given), add_op=_add_eagerly
+        ):
             return split.emit(node, operands, shard)
 
     def _check_split(self, node, split, shards, run):
@@ -204,7 +212,9 @@ class Checker:
         for value, layout, *pieces in zip(node.outputs, split.outputs, *results, strict=True):
             whole = opened(self._whole[value])
             if isinstance(layout, Partial):
-                assert_same(_total(layout, pieces, whole.dtype, self._number(layout.divisor)), whole)
+                assert_same(
+                    _total(layout, pieces, whole.dtype, self._number(layout.divisor)), whole
+                )
                 continue
             # Other ops only pass scratch data on. What cuDNN makes shows in its gradient's values.
             is_scratch = node.type.startswith("CudnnRNN") and layout == PRIVATE

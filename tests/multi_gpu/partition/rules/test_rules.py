@@ -41,7 +41,9 @@ def test_every_split_gives_the_whole_result(name):
 
 
 @pytest.mark.parametrize("opening", ["open", "open rows"])
-@pytest.mark.parametrize("name", [n for n in SAMPLES if n not in ELEMENT_WISE] + ["Mul", "SelectV2"], ids=short)
+@pytest.mark.parametrize(
+    "name", [n for n in SAMPLES if n not in ELEMENT_WISE] + ["Mul", "SelectV2"], ids=short
+)
 def test_splits_and_inferred_sizes_hold_where_sizes_are_open(name, opening):
     assert check_splits(*SAMPLES[name], opening=opening).op_types
 
