@@ -10,4 +10,4 @@ class UnsplitWarning(UserWarning):
 
 
 class RetraceWarning(UserWarning):
-    """Tracing for another batch shape costs much time, or restarts a random stream."""
+    """Tracing for another batch size costs much time, or restarts a random stream."""

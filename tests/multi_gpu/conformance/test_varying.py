@@ -55,7 +55,14 @@ def test_a_size_of_one_is_broadcast_in_the_graph_of_any_other():
 
 
 @four_devices
-@over("top_k_experts", "einsum_experts", "graph_network", "sparse_dense", "sparse_product")
+@over(
+    "top_k_experts",
+    "einsum_experts",
+    "graph_network",
+    "sparse_dense",
+    "sparse_product",
+    "mapped_rows",
+)
 def test_the_busiest_of_four_devices_has_little_over_its_share(name):
     with precision("float32"), must_split():
         model, batch = VARYING[name]()

@@ -54,7 +54,9 @@ class BlockEmitter:
         self._whole: dict[Value, tf.Tensor] = {}
         self._pieces: dict[tuple[Value, Need, int], tf.Tensor] = {}
         units = Units((shards[0].batch if shards else 1,), len(shards))
-        self._take_on([Share(**{"units": units} | vars(shard)) for shard in shards])
+        self._take_on(
+            [s if isinstance(s, Share) else Share(**vars(s), units=units) for s in shards]
+        )
 
     def _take_on(self, shards: list[Share]) -> None:
         """Have the shards, and the whole ops, measure open sizes on this emitter's tensors."""

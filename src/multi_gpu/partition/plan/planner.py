@@ -23,7 +23,7 @@ from multi_gpu.partition.ir.values import CALLS, LOOPS, Node, Program, Value
 from multi_gpu.partition.ir.work import is_heavy
 from multi_gpu.partition.plan.cuts import fits
 from multi_gpu.partition.plan.layouts import Context, LayoutPlanner, MustRunWhole
-from multi_gpu.partition.plan.row_loops import RowLoop, as_row_loop
+from multi_gpu.partition.plan.row_loops import RowLoop
 from multi_gpu.sharding import Sharding
 
 
@@ -85,8 +85,8 @@ class _Planner(LayoutPlanner):
         return None
 
     def _split_turns(self, node: Node) -> Split | None:
-        loop = as_row_loop(node, self.layout, self._row_loops) if node.type in LOOPS else None
-        if loop is None:
+        loop = RowLoop(node, self.layout, self._row_loops) if node.type in LOOPS else None
+        if loop is None or not loop.is_divisible():
             return None
         starts = [node.inputs[index] for index in node.carried]
         split = Split(list(loop.carried), _at_carried(node, loop.carried), operands=starts)

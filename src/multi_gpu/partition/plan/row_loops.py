@@ -5,8 +5,7 @@ shard can run the loop on lists of its own rows.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -19,101 +18,113 @@ from multi_gpu.partition.read.inference import is_empty, is_one
 from multi_gpu.partition.rules.bounds import as_stored
 
 
-@dataclass
 class RowLoop:
-    carried: list[Layout] = field(default_factory=list)
-    # The values from outside of which each shard takes its own.
-    captured: dict[Value, Layout] = field(default_factory=dict)
-    # The nodes that state the number of rows, for which a shard states its own.
-    changed: dict[Node, Split] = field(default_factory=dict)
-    row_numbers: set[Value] = field(default_factory=set)
+    """A loop, looked at as one over rows. The attributes hold only if `is_divisible()`."""
 
+    def __init__(
+        self, node: Node, layout: Callable[[Value], Layout], earlier: Mapping[Value, "RowLoop"]
+    ) -> None:
+        """`earlier` has the row loops so far, by each of their outputs."""
+        self.carried: list[Layout] = []
+        # The values from outside of which each shard takes its own.
+        self.captured: dict[Value, Layout] = {v: ITEMS for v in node.inputs if layout(v) == ITEMS}
+        # The nodes that state the number of rows, for which a shard states its own.
+        self.changed: dict[Node, Split] = {}
+        self._condition, self._body = node.blocks
+        self._starts = [node.inputs[index] for index in node.carried]
+        self._earlier = earlier
+        # The loop whose gradient this one is, and whose turns it goes through backwards.
+        self._forward = next((earlier[start] for start in self._starts if start in earlier), None)
+        self._lists = set(self.captured)
+        self._lengths = {value.contents.length for value in self._lists}
+        self._counters: set[Value] = set()
+        self._row_numbers: set[Value] = set()
+        self._steps = {value.node for value in self._body.outputs}
+        self._users: dict[Value, list[tuple[Node, int]]] = defaultdict(list)
+        for inner in (*self._condition.nodes, *self._body.nodes):
+            for index, value in enumerate(inner.inputs):
+                self._users[value].append((inner, index))
 
-def as_row_loop(
-    node: Node, layout: Callable[[Value], Layout], earlier: dict[Value, RowLoop]
-) -> RowLoop | None:
-    """`earlier` has the row loops so far, by each of their outputs."""
-    (condition, body), loop = node.blocks, RowLoop()
-    lists = {value: ITEMS for value in node.inputs if layout(value) == ITEMS}
-    users: dict[Value, list[tuple[Node, int]]] = defaultdict(list)
-    for inner in (*condition.nodes, *body.nodes):
-        for index, value in enumerate(inner.inputs):
-            users[value].append((inner, index))
-    starts = [node.inputs[index] for index in node.carried]
-    forward = next((earlier[start] for start in starts if start in earlier), None)
-    lengths = {value.contents.length for value in lists}
-    row_lists, counters, steps = set(lists), set(), set()
-    for start, tested, before, after in zip(
-        starts, condition.inputs, body.inputs, body.outputs, strict=True
-    ):
-        step = after.node
-        if step is None or (users[tested] and not _counts(start, before, step)):
+    def is_divisible(self) -> bool:
+        body, tests = self._body, _tests_of(self._condition.outputs[0])
+        states = zip(self._starts, self._condition.inputs, body.inputs, body.outputs, strict=True)
+        if not (self._lists or self._forward):
+            return False
+        for start, tested, before, after in states:
+            is_private = not self._users[after] and body.outputs.count(after) == 1
+            layout = self._layout_of_state(start, tested, before, after)
+            if layout is None or not is_private or before in body.outputs:
+                return False
+            self.carried.append(layout)
+        if len(self._lengths) != 1 or (rows := next(iter(self._lengths))) is None:
+            return False
+        return all(self._ends_with_the_rows(test, rows) for test in tests) and self._hides_rows(
+            tests
+        )
+
+    def _layout_of_state(
+        self, start: Value, tested: Value, before: Value, after: Value
+    ) -> Layout | None:
+        step, has_one_use = after.node, len(self._users[before]) == 1
+        if step is not None and _counts(start, before, step):
+            self._counters |= {tested, before}
+            self._row_numbers |= set() if self._forward else {before}
+            return PRIVATE
+        if step is None or self._users[tested]:
             return None
-        if _counts(start, before, step):
-            counters |= {tested, before}
-            loop.row_numbers |= {before} if forward is None else set()
-            loop.carried.append(PRIVATE)
-        elif is_one("PushBack", before, after) and is_empty(start) and len(users[before]) == 1:
-            loop.carried.append(PRIVATE)
-        elif is_one("PopBack", before, after) and forward and earlier.get(start) is forward:
-            loop.row_numbers |= {v for v in step.outputs[1:] if as_stored(v) in forward.row_numbers}
-            loop.carried.append(PRIVATE)
-        elif is_one("SetItem", before, after):
-            row_lists.add(before)
-            lengths.add(start.contents.length)
-            loop.carried.append(ITEMS)
-        elif step.type in ("AddV2", "AddN") and len(users[before]) == 1 and before in step.inputs:
-            blank = _blank_list_in(step, before)
-            if not (blank or before.dtype.is_floating):
+        if is_one("PushBack", before, after):
+            return PRIVATE if is_empty(start) and has_one_use else None
+        if is_one("PopBack", before, after):
+            if self._forward is None or self._earlier.get(start) is not self._forward:
                 return None
-            if blank:
-                row_lists.add(blank.outputs[0])
-                lengths |= {start.contents.length, blank.outputs[0].contents.length}
-                loop.changed[blank] = Split(
-                    [WHOLE] * 2, [COPIES], _as_long, [blank.inputs[0], before]
-                )
-            loop.carried.append(ITEMS if blank else SUM)
-        else:
+            kept = self._forward._row_numbers
+            self._row_numbers |= {item for item in step.outputs[1:] if as_stored(item) in kept}
+            return PRIVATE
+        if is_one("SetItem", before, after):
+            self._lists.add(before)
+            self._lengths.add(start.contents.length)
+            return ITEMS
+        if not (step.type in ("AddV2", "AddN") and has_one_use and before in step.inputs):
             return None
-        steps.add(step)
-        if users[after] or before in body.outputs or body.outputs.count(after) > 1:
-            return None
-    if len(lengths) != 1 or (rows := lengths.pop()) is None or not (lists or forward):
-        return None
-    tests = _tests_of(condition.outputs[0])
-    for test in tests:
-        if test is None or test.inputs[0] not in counters:
-            return None
+        if (blank := _blank_list_in(step, before)) is None:
+            return SUM if before.dtype.is_floating else None
+        self._lists.add(blank.outputs[0])
+        self._lengths |= {start.contents.length, blank.outputs[0].contents.length}
+        self.changed[blank] = Split([WHOLE] * 2, [COPIES], _as_long, [blank.inputs[0], before])
+        return ITEMS
+
+    def _ends_with_the_rows(self, test: Node | None, rows: Size) -> bool:
+        if test is None or test.inputs[0] not in self._counters:
+            return False
         bound = test.inputs[1]
-        if forward and earlier.get(bound) is forward:
-            loop.captured[bound] = PRIVATE
-        elif not forward and np.asarray(bound.entries).tolist() == rows:
-            loop.changed[test] = _below_own_count(test, rows)
-        else:
-            return None
+        if self._forward:
+            self.captured[bound] = PRIVATE
+            return self._earlier.get(bound) is self._forward
+        self.changed[test] = _below_own_count(test, rows)
+        return bool(np.asarray(bound.entries).tolist() == rows)
 
-    def is_access(user: Node) -> bool:
-        takes_item = user.type == "TensorListGetItem" or (
-            user.type == "TensorListSetItem"
-            and {user, *(n for n, _ in users[user.outputs[0]])} & steps
-        )
-        return (
-            bool(takes_item) and user.inputs[0] in row_lists and user.inputs[1] in loop.row_numbers
-        )
+    def _hides_rows(self, tests: list[Node | None]) -> bool:
+        """Whether a turn can tell nothing of its place among the rows, or of other rows."""
 
-    for value in row_lists:
-        if not all(at == 0 and is_access(user) for user, at in users[value]):
-            return None
-    for value in (*counters, *loop.row_numbers, *loop.captured):
-        for user, at in users[value]:
-            is_kept = (
-                user in steps and user.type == "TensorListPushBack" and value in loop.row_numbers
-            )
-            counts_on = user in steps and value in counters and user.outputs[0].is_index
-            if not (user in tests or is_kept or counts_on or (at == 1 and is_access(user))):
-                return None
-    loop.captured |= lists
-    return loop
+        def is_blind(value: Value, user: Node, at: int) -> bool:
+            if value in self._lists:
+                return at == 0 and self._is_access(user)
+            is_kept = user.type == "TensorListPushBack" and value in self._row_numbers
+            counts_on = value in self._counters and any(v.is_index for v in user.outputs)
+            is_step = user in self._steps and (is_kept or counts_on)
+            return is_step or user in tests or (at == 1 and self._is_access(user))
+
+        watched = (*self._lists, *self._counters, *self._row_numbers, *self.captured)
+        return all(is_blind(value, *use) for value in watched for use in self._users[value])
+
+    def _is_access(self, user: Node) -> bool:
+        """Whether it reads this turn's item of a list, or writes it for the loop to carry on."""
+        if user.type == "TensorListSetItem":
+            if self._steps.isdisjoint([user, *(n for n, _ in self._users[user.outputs[0]])]):
+                return False
+        elif user.type != "TensorListGetItem":
+            return False
+        return user.inputs[0] in self._lists and user.inputs[1] in self._row_numbers
 
 
 def _counts(start: Value, before: Value, step: Node) -> bool:
