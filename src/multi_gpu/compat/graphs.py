@@ -314,7 +314,8 @@ def bodies_of(
 
 def _library_of(function: FunctionDef, graph: GraphDef) -> Any:
     """Most functions call no others, and a whole library takes long to import."""
-    return graph.library if any(map(_called_names, function.node_def)) else None
+    calls = (_called_names(node) or not op_def_registry.get(node.op) for node in function.node_def)
+    return graph.library if any(calls) else None
 
 
 @contextmanager
