@@ -182,7 +182,9 @@ def test_work_in_a_compiled_call_and_on_a_sparse_input_is_counted(all_devices):
     model.compile("sgd", "mse", jit_compile=False)
     x = np.ones((12, 8), "float32")
     report = placement(to_multi_gpu(model, all_devices), x, x)
-    assert sum(work.flops for work in report.devices.values()) == 2 * 12 * 8 * 8 + 2 * 3 * 8
+    # Each device works the small kernel out for itself.
+    flops = [work.flops for work in report.devices.values()]
+    assert flops == [2 * 12 * 8 * 8 // all_devices + 2 * 3 * 8] * all_devices
 
 
 @pytest.mark.usefixtures("xla_allowed")
