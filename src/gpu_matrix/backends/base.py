@@ -41,6 +41,7 @@ class Job:
     mounts: Sequence[Mount] = ()
     gpus: Sequence[Gpu] = ()
     memory_bytes: int | None = None
+    private: Sequence[Path] = ()  # folders of the host in which it may write, to no lasting effect
 
 
 def kernel_cache_variables(folder: str) -> dict[str, str]:
@@ -86,7 +87,7 @@ def run_jobs(
     backend: Backend, jobs: Sequence[Job], tick: Callable[[], None] = lambda: None
 ) -> Outcome:
     """Run the workers of one step until all have finished, one has failed, or time is up."""
-    with _watched(backend, jobs) as look:
+    with watched(backend, jobs) as look:
         while (outcome := look()) is None:
             tick()
             time.sleep(_POLL_SECONDS)
@@ -113,7 +114,7 @@ def _drive(backend: Backend, lane: Lane) -> Generator[None, None, None]:
         job = next(lane)
         while True:
             try:
-                with _watched(backend, [job]) as look:
+                with watched(backend, [job]) as look:
                     while (outcome := look()) is None:
                         yield
             except (EngineLostError, DiskFullError):
@@ -126,7 +127,7 @@ def _drive(backend: Backend, lane: Lane) -> Generator[None, None, None]:
 
 
 @contextmanager
-def _watched(backend: Backend, jobs: Sequence[Job]) -> Iterator[Callable[[], Outcome | None]]:
+def watched(backend: Backend, jobs: Sequence[Job]) -> Iterator[Callable[[], Outcome | None]]:
     with backend.start(jobs) as polls:
         yield partial(_outcome, jobs, polls, time.monotonic() + jobs[0].timeout_seconds)
 

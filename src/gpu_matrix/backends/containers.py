@@ -18,6 +18,7 @@ from gpu_matrix.backends.gpus import Gpu
 from gpu_matrix.errors import HostError
 from gpu_matrix.formats.records import BackendName
 from gpu_matrix.software.locks import Software
+from multi_gpu_bench.script.spec import SHIELD_VARIABLE
 
 OWNER_LABEL = "gpu-matrix.owner"
 _GROUP_LABEL = "gpu-matrix.group"
@@ -127,6 +128,7 @@ class DockerBackend:
             variables={
                 **job.variables,
                 "USER": "cell",
+                SHIELD_VARIABLE: os.pathsep.join(map(str, job.private)),
                 **(
                     kernel_cache_variables("/kernels")
                     if job.gpus
@@ -144,6 +146,7 @@ class DockerBackend:
             memory_bytes=job.memory_bytes,
             network=network,
             hostname=f"worker-{index}" if network else None,
+            temporary=[str(folder) for folder in job.private],
         )
 
     @contextmanager

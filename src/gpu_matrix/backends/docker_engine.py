@@ -34,6 +34,7 @@ class ContainerSpec:
     memory_bytes: int | None = None
     network: str | None = None
     hostname: str | None = None
+    temporary: Sequence[str] = ()  # empty folders that can be written to, as /tmp is
 
 
 @contextmanager
@@ -171,7 +172,7 @@ def host_options(spec: ContainerSpec) -> dict[str, Any]:
         "read_only": True,
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges"],
-        "tmpfs": {"/tmp": "rw,exec,mode=1777"},
+        "tmpfs": dict.fromkeys(("/tmp", *spec.temporary), "rw,exec,mode=1777"),
         "mounts": mounts,
         "mem_limit": spec.memory_bytes,
         "memswap_limit": spec.memory_bytes,

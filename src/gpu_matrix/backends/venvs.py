@@ -15,10 +15,12 @@ import psutil
 from filelock import FileLock
 
 from gpu_matrix import assets
+from gpu_matrix.backends import shield
 from gpu_matrix.backends.base import Exit, Job, Mount, Poll, kernel_cache_variables
 from gpu_matrix.formats.records import BackendName
 from gpu_matrix.software import installers, locks
 from gpu_matrix.software.locks import Software
+from multi_gpu_bench.script.spec import SHIELD_VARIABLE
 
 # A stray TF_CONFIG, PYTHONPATH or KERAS_BACKEND must not reach a cell, and no secret need.
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "TZ", "USER")
@@ -66,12 +68,17 @@ class VenvBackend:
             for job in jobs:
                 folder = self._folders[job.software]
                 home = cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch))
+                python, kernels = folder / "bin" / "python", self._scratch / "kernels"
+                command: list[str | Path] = [python, *job.arguments]
+                if job.private:
+                    kernels.mkdir(exist_ok=True)
+                    kept = (folder, job.work_dir, home, kernels)
+                    command[:0] = [python, "-I", shield.__file__, SHIELD_VARIABLE, *kept, "--"]
                 with job.log.open("ab") as log:
                     process = subprocess.Popen(
-                        ["/bin/sh", "-c", _TETHER, "sh", folder / "bin" / "python", *job.arguments],
+                        ["/bin/sh", "-c", _TETHER, "sh", *command],
                         cwd=job.work_dir,
-                        env=_variables(job, folder, home)
-                        | kernel_cache_variables(str(self._scratch / "kernels")),
+                        env=_variables(job, folder, home) | kernel_cache_variables(str(kernels)),
                         stdin=subprocess.PIPE,
                         stdout=log,
                         stderr=log,

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from gpu_matrix.cli import (
+    check,
     compare,
     doctor,
     explain,
@@ -25,7 +26,19 @@ from gpu_matrix.cli import (
 from gpu_matrix.errors import ExitCode, GpuMatrixError
 from gpu_matrix.interrupts import Interrupted, interruptible
 
-COMMANDS = (run, list_cells, init, report, compare, explain, publish, merge, pipeline, doctor)
+COMMANDS = (
+    check,
+    run,
+    list_cells,
+    init,
+    report,
+    compare,
+    explain,
+    publish,
+    merge,
+    pipeline,
+    doctor,
+)
 
 
 def build_parser() -> ArgumentParser:
@@ -41,7 +54,11 @@ def build_parser() -> ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    # argparse loses a second `--`, and takes no list after options that follow a positional.
+    split = words.index("--") if "--" in words and words[0] in check.NAMES else len(words)
+    args = build_parser().parse_args(words[:split])
+    args.script_arguments = words[split + 1 :]
     try:
         with interruptible():
             return int(args.handler(args))

@@ -44,12 +44,7 @@ def add_run_options(
     require_gpu: str = "fail where there is no GPU, and never simulate",
 ) -> None:
     """The options of every command that runs something in a cell."""
-    parser.add_argument(
-        "--backend",
-        choices=("auto", "docker", "venv"),
-        default="auto",
-        help="auto (default) uses Docker where it can, else virtual environments",
-    )
+    add_backend(parser)
     parser.add_argument("--require-gpu", action="store_true", help=require_gpu)
     parser.add_argument(
         "--data",
@@ -57,6 +52,19 @@ def add_run_options(
         metavar="DIR",
         help="MNIST for the full profile, as IDX files or mnist.npz (default: Keras's download)",
     )
+    add_out(parser)
+
+
+def add_backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend",
+        choices=("auto", "docker", "venv"),
+        default="auto",
+        help="auto (default) uses Docker where it can, else virtual environments",
+    )
+
+
+def add_out(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         type=Path,

@@ -1,5 +1,7 @@
 """An explanation in words, for the terminal and for the report."""
 
+from collections.abc import Mapping
+
 from gpu_matrix.formats.explanation import Cause, Explanation, Kind, Place
 from gpu_matrix.formats.records import Difference
 
@@ -22,7 +24,7 @@ def headline(explanation: Explanation) -> str:
 
 def details(explanation: Explanation) -> list[str]:
     """What follows the headline, as one paragraph for each cause and each remark."""
-    causes = [" ".join(_cause_lines(cause)) for cause in explanation.causes[:_MOST_CAUSES]]
+    causes = [" ".join(cause_lines(cause)) for cause in explanation.causes[:_MOST_CAUSES]]
     return causes + _remarks(explanation)
 
 
@@ -30,7 +32,7 @@ def as_text(explanation: Explanation) -> str:
     simulated = " (simulated devices)" if explanation.simulated else ""
     lines = [f"{explanation.cell_a} against {explanation.cell_b}{simulated}", headline(explanation)]
     for number, cause in enumerate(explanation.causes[:_MOST_CAUSES], start=1):
-        first, *rest = _cause_lines(cause)
+        first, *rest = cause_lines(cause)
         lines += ["", f"{number}. {first}", *(f"   {line}" for line in rest)]
     return "\n".join([*lines, "", *_remarks(explanation)])
 
@@ -47,7 +49,7 @@ def differences(explanation: Explanation) -> list[Difference]:
         found.append(
             Difference(
                 source=cause.source,
-                text=since + " ".join(_cause_lines(cause)[1:]),
+                text=since + " ".join(cause_lines(cause)[1:]),
                 places=list(dict.fromkeys(place.site for place in places)),
                 size=max(sizes, default=None),
             )
@@ -55,7 +57,7 @@ def differences(explanation: Explanation) -> list[Difference]:
     return found
 
 
-def _cause_lines(cause: Cause) -> list[str]:
+def cause_lines(cause: Cause) -> list[str]:
     lines = [
         f"{f'Step {cause.step}' if cause.step else 'Outside the steps'}, {cause.stage}: "
         f"{cause.kind} in {cause.source}.",
@@ -88,11 +90,10 @@ def _remarks(explanation: Explanation) -> list[str]:
         remarks.append(f"First rounding, in step {first.step}: {_size(first)}.")
     remarks.append(f"Compared {explanation.sites} tensors over {_steps(explanation)}.")
     remarks += (f"Not compared: {what}." for what in explanation.not_compared)
-    return [*remarks, _packages(explanation), *explanation.notes]
+    return [*remarks, package_changes(explanation.packages), *explanation.notes]
 
 
-def _packages(explanation: Explanation) -> str:
-    packages = explanation.packages
+def package_changes(packages: Mapping[str, tuple[str | None, str | None]]) -> str:
     if not packages:
         return "Both cells have the same packages."
     shown = [name for name in _MAIN_PACKAGES if name in packages]

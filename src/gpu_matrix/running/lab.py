@@ -2,25 +2,21 @@
 
 import os
 import platform
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from gpu_matrix import assets
-from gpu_matrix.backends import choose_backend, gpus
-from gpu_matrix.backends.base import Backend, Job, Lane, Mount, Outcome, run_jobs, run_lanes
+from gpu_matrix.backends.base import Job, Lane, Mount, Outcome, run_jobs, run_lanes
 from gpu_matrix.backends.gpus import Gpu
-from gpu_matrix.errors import HostError
-from gpu_matrix.interrupts import uninterrupted
 from gpu_matrix.matrix.cells import FULL_PROFILE, Cell, Matrix
 from gpu_matrix.matrix.file import find_matrix
 from gpu_matrix.running import staging
+from gpu_matrix.running.host import Host, scratch_for
 from gpu_matrix.running.options import LaunchOptions
-from gpu_matrix.running.run_folder import BUILD_LOGS, INITIAL_WEIGHTS, hold
-from gpu_matrix.software import installers, locks
+from gpu_matrix.running.run_folder import INITIAL_WEIGHTS
+from gpu_matrix.software import locks
 from gpu_matrix.software.locks import Software
 from multi_gpu_bench.cell.spec import SPEC_VARIABLE, CellSpec, WorkloadSpec
 
@@ -33,48 +29,16 @@ _HARNESS_REVISION = (
 )
 
 
-class Lab:
+class Lab(Host):
     """Made by `open_lab`."""
 
     def __init__(self, args: LaunchOptions, matrix: Matrix, scratch: Path) -> None:
+        super().__init__(args, scratch)
         self.matrix = matrix
-        self.out: Path = args.out.resolve()
-        self.scratch = scratch
-        self.gpus, self.simulation_reason = _find_gpus(args.require_gpu)
-        self.code = Mount(scratch / "code", "code")
-        self.code_sha256 = staging.stage_code(self.code.source)
-        self._args = args
         self._workloads: dict[tuple[str, bool], staging.StagedWorkload] = {}
-        self._image_ids: dict[Software, str] = {}
-
-    @property
-    def simulated(self) -> bool:
-        return not self.gpus
-
-    @cached_property
-    def _choice(self) -> tuple[Backend, str]:
-        log = assets.cache_dir() / "base-image.log"
-        return choose_backend(self._args.backend, self.gpus, self.out, self.scratch, log)
-
-    @property
-    def backend(self) -> Backend:
-        return self._choice[0]
-
-    @property
-    def backend_reason(self) -> str:
-        return self._choice[1]
 
     def software(self, cell: Cell) -> Software:
         return Software(cell.environment, not self.simulated, cell.workload.requirements)
-
-    def build_log(self, software: Software) -> Path:
-        return self.out / BUILD_LOGS / f"{software.name}.log"
-
-    def prepare(self, software: Software) -> str:
-        """Build the image or virtual environment if need be, and return its id."""
-        if software not in self._image_ids:
-            self._image_ids[software] = self.backend.prepare(software, self.build_log(software))
-        return self._image_ids[software]
 
     def staged(self, cell: Cell) -> staging.StagedWorkload:
         """Raises an InputError if the workload's files are missing or damaged."""
@@ -84,8 +48,7 @@ class Lab:
             if cell.workload.builtin:
                 staged = staging.stage_mnist(self._args.data, key[1], folder)
             else:
-                as_nobody = os.getuid() == 0 and self._args.backend != "venv"
-                staged = staging.stage_workload(cell.workload, folder, as_nobody)
+                staged = staging.stage_workload(cell.workload, folder, self.cells_run_as_nobody)
             self._workloads[key] = staged
         return self._workloads[key]
 
@@ -120,14 +83,6 @@ class Lab:
             ]
         )
 
-    def lease(
-        self, count: int, waiting: Callable[[], None] = lambda: None
-    ) -> AbstractContextManager[list[Gpu]]:
-        """`count` GPUs for this run alone; none where devices are simulated."""
-        if self.gpus and count > len(self.gpus):
-            raise HostError(f"The cell needs {count} GPUs, and this host has {len(self.gpus)}.")
-        return gpus.lease(self.gpus, count if self.gpus else 0, waiting)
-
     def job(
         self, cell: Cell, arguments: Sequence[str], work_dir: Path, log: Path, leased: Sequence[Gpu]
     ) -> Job:
@@ -137,12 +92,7 @@ class Lab:
         weights = Mount(stored, f"{INITIAL_WEIGHTS}/{stored.name}") if stored.exists() else None
         variables = {
             SPEC_VARIABLE: self._spec(cell, weights).to_json(),
-            "PYTHONPATH": f"{self.backend.locate(self.code)}/src",
-            "PYTHONHASHSEED": "0",
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONFAULTHANDLER": "1",
-            "TF_ENABLE_ONEDNN_OPTS": str(int(settings.onednn)),
-            "TF_USE_LEGACY_KERAS": str(int(cell.environment.legacy_keras)),
+            **self.variables(settings.onednn, cell.environment.legacy_keras),
         }
         if self.simulated:
             variables["MULTI_GPU_SIMULATE"] = str(cell.gpus)
@@ -172,12 +122,6 @@ class Lab:
         """Work that is not timed shares the cores. On GPUs, one job has them at a time."""
         cores = min(len(os.sched_getaffinity(0)), _MOST_LANES)
         run_lanes(self.backend, lanes, cores if self.simulated else 1)
-
-    def close(self) -> None:
-        with uninterrupted():
-            installers.stop_tools()
-            if "_choice" in vars(self):
-                self.backend.close()
 
     def _spec(self, cell: Cell, weights: Mount | None) -> CellSpec:
         locate, staged, workload = self.backend.locate, self.staged(cell), cell.workload
@@ -215,22 +159,5 @@ class Lab:
 def open_lab(args: LaunchOptions, matrix: Matrix | None = None) -> Iterator[Lab]:
     """No other run can use the output folder meanwhile."""
     matrix = matrix or find_matrix(args.matrix)
-    with ExitStack() as stack:
-        stack.enter_context(hold(args.out))
-        scratch = tempfile.TemporaryDirectory(prefix="gpu-matrix-", ignore_cleanup_errors=True)
-        lab = Lab(args, matrix, Path(stack.enter_context(scratch)))
-        stack.callback(lab.close)
+    with scratch_for(args.out) as scratch, closing(Lab(args, matrix, scratch)) as lab:
         yield lab
-
-
-def _find_gpus(required: bool) -> tuple[list[Gpu], str]:
-    """The GPUs, or why there are none."""
-    try:
-        found = gpus.visible_gpus()
-        hidden = "CUDA_VISIBLE_DEVICES" in os.environ
-        reason = "CUDA_VISIBLE_DEVICES leaves no GPU" if hidden else "this host has no NVIDIA GPU"
-    except HostError as error:
-        found, reason = [], str(error)
-    if required and not found:
-        raise HostError(f"--require-gpu was given, but {reason}. Try `gpu-matrix doctor`.")
-    return found, "" if found else reason

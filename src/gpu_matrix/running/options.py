@@ -26,3 +26,13 @@ class RunOptions(LaunchOptions):
     only: tuple[str, ...] = ()
     resume: bool = False
     initial_weights: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(LaunchOptions):
+    script: Path
+    old: tuple[str, ...]
+    new: tuple[str, ...]
+    arguments: tuple[str, ...] = ()
+    bisect: bool = False
+    timeout_seconds: float = 1800  # for one run of the script

@@ -14,6 +14,7 @@ from gpu_matrix.formats.records import RESULT_FILE, SUMMARY_FILE, load_summary
 BUILD_LOGS = "build-logs"
 INITIAL_WEIGHTS = "initial-weights"
 EXPLANATIONS = "explain"
+CHECK = "check"
 EARLIER = "earlier"
 BENCHMARK_LOG = "benchmark.log"
 _RESERVE_BYTES = 2 * 2**20

@@ -26,6 +26,7 @@ class Software:
     environment: Environment
     cuda: bool = False
     extra: tuple[str, ...] = ()  # a workload's requirements
+    pins: tuple[str, ...] = ()  # if given, the lines of a lock that holds these and nothing else
 
     @property
     def flavour(self) -> str:
@@ -33,7 +34,8 @@ class Software:
 
     @property
     def name(self) -> str:
-        extra = f"-with-{assets.digest(self.extra)[:8]}" if self.extra else ""
+        own = self.pins or self.extra
+        extra = f"-with-{assets.digest(own)[:8]}" if own else ""
         return f"{self.environment.id}-{self.flavour}{extra}"
 
     @property
@@ -43,6 +45,8 @@ class Software:
         return None if parent == self else parent
 
     def requirements(self) -> list[str]:
+        if self.pins:
+            return list(self.pins)
         lines = (assets.LOCKS / "cell.in").read_text().splitlines()
         common = [line for line in lines if line and not line.startswith("#")]
         return [*self.environment.requirements(self.cuda), *common, *self.extra]
@@ -54,7 +58,7 @@ def lock_for(software: Software, log: Path) -> str:
     shipped = assets.LOCKS / f"{software.name}.txt"
     if shipped.exists() and (text := shipped.read_text()).startswith(_header(software, machine)):
         return text
-    preferred = lock_for(software.parent, log) if software.parent else ""
+    preferred = lock_for(software.parent, log) if software.parent and not software.pins else ""
     key = assets.digest([_header(software, machine), preferred])[:12]
     cached = assets.cache_dir() / "locks" / f"{software.name}-{key}.txt"
     cached.parent.mkdir(parents=True, exist_ok=True)
@@ -107,18 +111,27 @@ def _resolve(software: Software, machine: str, preferred: str, log: Path) -> str
             left_out = ["--no-emit-package=tensorflow"]
         wanted.write_text("\n".join(requirements))
         output.write_text(preferred)  # uv keeps the pins that it finds there, where it can
-        target = [f"--python-platform={machine}-manylinux_2_{GLIBC_MINOR}"]
-        installers.uv(
-            [
-                *("pip", "compile", "--quiet", wanted, "--output-file", output),
-                *("--generate-hashes", "--only-binary=:all:", "--no-header", "--no-annotate"),
-                *("--python-version", installers.PYTHON, "--python", sys.executable),
-                *(target if sys.platform == "linux" else []),
-                *left_out,
-            ],
-            log,
-        )
-        return _header(software, machine) + "\n".join(entries(output.read_text())) + "\n"
+        how = "--no-deps" if software.pins else "--only-binary=:all:"
+        compile_with_uv(wanted, output, log, "--generate-hashes", how, *left_out, machine=machine)
+        sources = [line for line in software.pins if line.startswith("-")]
+        lines = [*sources, *entries(output.read_text())]
+        return _header(software, machine) + "\n".join(lines) + "\n"
+
+
+def compile_with_uv(
+    wanted: Path, output: Path, log: Path, *options: str, machine: str = platform.machine()
+) -> None:
+    """Resolve for the Python and the system of a cell."""
+    target = [f"--python-platform={machine}-manylinux_2_{GLIBC_MINOR}"]
+    installers.uv(
+        [
+            *("pip", "compile", "--quiet", wanted, "--output-file", output),
+            *("--no-header", "--no-annotate", *options),
+            *("--python-version", installers.PYTHON, "--python", sys.executable),
+            *(target if sys.platform == "linux" else []),
+        ],
+        log,
+    )
 
 
 if __name__ == "__main__":

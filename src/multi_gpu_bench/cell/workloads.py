@@ -45,7 +45,7 @@ class Workload:
 
     def order(self, epoch: int) -> np.ndarray | None:
         """Arrays are shuffled by the seed alone, not by Keras. None where the order is given."""
-        if isinstance(self.train, tf.data.Dataset) or _is_stateful(self.model):
+        if isinstance(self.train, tf.data.Dataset) or is_stateful(self.model):
             return None
         return np.random.RandomState([self.seed, epoch]).permutation(_rows(self.train))
 
@@ -237,7 +237,7 @@ def _first_rows(data: Data, rows: int, batch_size: int) -> Data:
     return _take(data, slice(rows))
 
 
-def _is_stateful(layer: Any) -> bool:
+def is_stateful(layer: Any) -> bool:
     """Each row of a stateful model continues the same row of the batch before."""
     inner = [*getattr(layer, "layers", []), getattr(layer, "forward_layer", None)]
-    return getattr(layer, "stateful", False) or any(_is_stateful(x) for x in inner if x is not None)
+    return getattr(layer, "stateful", False) or any(is_stateful(x) for x in inner if x is not None)

@@ -57,7 +57,7 @@ def record(
     stepper.reset_metrics()
 
     start = stepper.state()
-    if first_step == 1:
+    if first_step == 1 and not subject.goes_on:
         # Each optimizer starts as it would in training: its first state is part of its rule.
         start = {entry.facts.key: start[entry.facts.key] for entry in stepper.inventory.weights}
     used = storage.stored_bytes(start)

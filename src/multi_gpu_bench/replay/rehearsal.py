@@ -207,7 +207,7 @@ class Rehearsal:
         try:
             with (
                 tempfile.TemporaryDirectory() as scratch,
-                contextlib.chdir(scratch),
+                contextlib.chdir("." if self._plan.has_own_folder else scratch),
                 contextlib.redirect_stdout(io.StringIO()),
             ):
                 yield

@@ -49,6 +49,7 @@ class FitPlan:
     steps_per_epoch: int
     callbacks: Sequence[Callback] = ()
     validation_freq: int | Sequence[int] | None = None  # None without validation data
+    has_own_folder: bool = False  # the working directory is a private one, and callbacks need it
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Subject:
     test_batches: Sequence[Nest] = ()
     fit_plan: FitPlan | None = None
     initial_values: Sequence[InitialValue] = ()
+    goes_on: bool = False  # an earlier `fit` has left state in its optimizer
 
 
 class Stepper:
@@ -87,7 +89,7 @@ class Stepper:
         their_keys: Container[str] | None = None,
     ) -> None:
         self._plain = subject.model
-        _build(self._plain, first_batch)
+        build_weights(self._plain, first_batch)
         self.inventory = Inventory(self._plain, their_layers, their_variables)
         self._hooks = Hooks(self.inventory, their_keys)
         self.handle = subject.wrap(self._plain) if subject.wrap else self._plain
@@ -359,7 +361,7 @@ def _signature(batch: Any) -> str:
     return repr([(leaf.dtype.name, tuple(leaf.shape)) for leaf in _leaves(batch)])
 
 
-def _build(model: Any, batch: Any) -> None:
+def build_weights(model: Any, batch: Any) -> None:
     """Make the weights of a model that only makes them in its first step."""
     if all(layer.built for layer in probing.sublayers(model)) and model.weights:
         return

@@ -1,14 +1,14 @@
 """From a cell's workload to what a replay needs of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
 import multi_gpu
-from multi_gpu.compat import backing_variable, initializers, inspecting_fit
-from multi_gpu.compat.types import Nest
+from multi_gpu.compat import backing_variable, initializers, inspecting_fit, keras
+from multi_gpu.compat.types import Nest, Weight
 from multi_gpu.model.tracing import batch_rows
 from multi_gpu_bench.cell.spec import CellSpec
 from multi_gpu_bench.cell.workloads import Data, Workload, load_workload
@@ -21,11 +21,7 @@ _TEST_BATCHES = 2
 def subject_of(spec: CellSpec) -> Subject:
     with initializers.noting_initializers() as noted:
         workload = load_workload(replace(spec, initial_weights=None))
-    by_variable = {id(backing_variable(weight)): source for weight, source in noted}
-    initial_values = [
-        InitialValue(variable, variable.numpy(), by_variable.get(id(variable)))
-        for variable in map(backing_variable, workload.model.weights)
-    ]
+    initial_values = initial_values_of(workload.model, noted)
     if spec.initial_weights:
         workload.load_weights(Path(spec.initial_weights))
 
@@ -49,6 +45,16 @@ def subject_of(spec: CellSpec) -> Subject:
         ),
         initial_values=initial_values,
     )
+
+
+def initial_values_of(
+    model: keras.Model, noted: Iterable[tuple[Weight, initializers.Initializer]]
+) -> list[InitialValue]:
+    by_variable = {id(backing_variable(weight)): source for weight, source in noted}
+    return [
+        InitialValue(variable, variable.numpy(), by_variable.get(id(variable)))
+        for variable in map(backing_variable, model.weights)
+    ]
 
 
 def _training_batches(workload: Workload) -> Iterator[Nest]:

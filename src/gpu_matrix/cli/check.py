@@ -1,0 +1,68 @@
+"""gpu-matrix check, and gpu-matrix bisect"""
+
+import argparse
+from pathlib import Path
+
+from gpu_matrix.cli import arguments
+from gpu_matrix.running.options import CheckOptions
+from multi_gpu_common.durations import parse_seconds
+
+NAMES = {
+    "check": "find out whether an upgrade changes what your training script computes",
+    "bisect": "find the release that changed what your training script computes",
+}
+
+
+def add_parser(subparsers: arguments.Subparsers) -> None:
+    for name, purpose in NAMES.items():
+        parser = subparsers.add_parser(
+            name,
+            help=purpose,
+            usage="%(prog)s SCRIPT --old REQ --new REQ [options] [-- ARGS]",
+            description=f"{purpose.capitalize()}. ARGS go to the script, which is not edited and "
+            "does not train to its end. Exits with 1 if something changed.",
+        )
+        parser.add_argument("script", type=Path, metavar="SCRIPT", help="a script that calls fit")
+        for flag, meaning in (("--old", "what you have now"), ("--new", "what you would change")):
+            parser.add_argument(
+                flag,
+                action="append",
+                required=True,
+                metavar="REQ",
+                help=f"{meaning}: a requirements file, or such as keras==3.16.0; may repeat",
+            )
+        arguments.add_backend(parser)
+        arguments.add_out(parser)
+        parser.add_argument(
+            "--timeout",
+            type=_seconds,
+            default=CheckOptions.timeout_seconds,
+            metavar="TIME",
+            help="the most that one run of the script may take (default: 30m)",
+        )
+        parser.set_defaults(handler=check, bisect=name == "bisect")
+
+
+def check(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from gpu_matrix.tasks.check import check_upgrade
+
+    options = CheckOptions(
+        script=args.script,
+        old=tuple(args.old),
+        new=tuple(args.new),
+        arguments=tuple(args.script_arguments),
+        bisect=args.bisect,
+        timeout_seconds=args.timeout,
+        backend=args.backend,
+        out=args.out,
+    )
+    return check_upgrade(options, Console(), Console(stderr=True))
+
+
+def _seconds(text: str) -> float:
+    try:
+        return parse_seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,0 +1,108 @@
+"""What it takes to run somebody's training script in a process that has imported Keras already."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import reduce
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import tensorflow as tf
+import wrapt
+
+from multi_gpu.compat.models import KERAS_3, keras
+from multi_gpu.compat.types import Layer
+
+_DEVICE_SETTINGS = (
+    "set_visible_devices",
+    "set_logical_device_configuration",
+    "experimental.set_visible_devices",
+    "experimental.set_memory_growth",
+    "experimental.set_virtual_device_configuration",
+    "threading.set_inter_op_parallelism_threads",
+    "threading.set_intra_op_parallelism_threads",
+)
+_STRATEGIES = ("MirroredStrategy", "OneDeviceStrategy", "MultiWorkerMirroredStrategy")
+# Keras settles on this folder as it is imported.
+_KERAS_HOME = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras")
+
+
+def keras_release() -> str:
+    """Such as "Keras 3.16.0" or "tf-keras 2.22.0"."""
+    return f"{'tf-keras' if keras.__name__ == 'tf_keras' else 'Keras'} {keras.__version__}"
+
+
+def could_be_legacy() -> bool:
+    """Whether TF_USE_LEGACY_KERAS would have given this process another `tf.keras`."""
+    return keras.__name__ != "tf_keras"
+
+
+def other_backend_asked_for() -> str | None:
+    backend = os.environ.get("KERAS_BACKEND") or "tensorflow"
+    return backend if KERAS_3 and backend != "tensorflow" else None
+
+
+@contextmanager
+def watching_other_keras(on_fit: Callable[[str], None]) -> Iterator[None]:
+    """Tell of a `fit` in the one of `keras` and `tf_keras` that is not `tf.keras`."""
+    package = "keras" if keras.__name__ == "tf_keras" else "tf_keras"
+    with ExitStack() as patches:
+
+        def watch(module: Any) -> None:
+            patches.enter_context(
+                mock.patch.object(module.Model, "fit", lambda *_, **__: on_fit(package))
+            )
+
+        if importlib.util.find_spec(package):
+            wrapt.register_post_import_hook(watch, package)
+        yield
+
+
+@contextmanager
+def devices_left_alone(note: Callable[[str], None]) -> Iterator[None]:
+    """The cell chooses devices and threads, so the script's own choice has no effect."""
+
+    class NoStrategy:
+        def __new__(cls, *_: Any, **__: Any) -> tf.distribute.Strategy:
+            note("The script's tf.distribute strategy was left out.")
+            return tf.distribute.get_strategy()
+
+    with ExitStack() as patches:
+        for setting in _DEVICE_SETTINGS:
+            *path, name = setting.split(".")
+            owner = reduce(getattr, path, tf.config)
+            patches.enter_context(mock.patch.object(owner, name, lambda *_, **__: None))
+        for name in _STRATEGIES:
+            patches.enter_context(mock.patch.object(tf.distribute, name, NoStrategy))
+        yield
+
+
+def use_downloads_in(folder: Path) -> None:
+    """Have Keras find the data sets and weights that lie in another `.keras` folder."""
+    for name in ("datasets", "models") if folder != _KERAS_HOME else ():
+        with suppress(OSError):
+            (folder / name).mkdir(exist_ok=True)
+            (_KERAS_HOME / name).unlink(missing_ok=True)
+            (_KERAS_HOME / name).symlink_to(folder / name)
+
+
+def batch_count(batches: keras.utils.Sequence) -> int | None:
+    """None for an endless PyDataset."""
+    with suppress(AttributeError, NotImplementedError):
+        return batches.num_batches
+    return len(batches) if hasattr(batches, "__len__") else None
+
+
+def has_mask(tensor: Any) -> bool:
+    return getattr(tensor, "_keras_mask", None) is not None
+
+
+def compiled_metrics(model: keras.Model) -> list[keras.metrics.Metric]:
+    """Keras 3 keeps them inside one metric of its own."""
+    return [inner for each in model.metrics for inner in getattr(each, "metrics", None) or [each]]
+
+
+def policy_name(layer: Layer) -> str:
+    return layer.dtype_policy.name
