@@ -107,6 +107,7 @@ class CellResult(Versioned):
     turns: list[Turn] = []
     spread: Spread | None = None  # for a cell on several devices
     reruns: list[float | None] = []  # `metric` after perturbed runs, which measure its noise
+    notes: list[str] = []  # on what of a script was left out
 
     # Set by the verdict.
     speedup: float | None = None  # against plain Keras in the same environment

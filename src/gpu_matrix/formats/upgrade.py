@@ -54,7 +54,7 @@ class WorkerReply(Versioned):
 
     @property
     def failure(self) -> str | None:
-        return self.error or self.refusal or (self.crash and self.crash.error)
+        return self.error or self.refusal or (self.crash.error if self.crash else None)
 
 
 class Reproducer(Record):

@@ -33,13 +33,14 @@ class Settings:
     timeout_seconds: float
     memory_bytes: int | None
     written_tolerances: frozenset[Literal["plain", "versions"]] = frozenset()
+    written_epochs: bool = False  # if not, a script trains for as many as it says itself
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What a cell trains. Paths are absolute; with neither file nor module it is MNIST.
+    """What a cell trains. Paths are absolute; with no file, module or script it is MNIST.
 
-    `folder` holds the matrix file, and is where `module` is looked for first.
+    `folder` holds the matrix file, and is where `module` is looked for first and a script starts.
     """
 
     name: str = BUILTIN_WORKLOAD
@@ -51,10 +52,12 @@ class Workload:
     goal: Literal["max", "min"] = "max"
     requirements: tuple[str, ...] = ()
     data: Mapping[str, Path] = field(default_factory=dict, hash=False)
+    script: Path | None = None
+    arguments: tuple[str, ...] = ()
 
     @property
     def builtin(self) -> bool:
-        return self.file is None and self.module is None
+        return self.file is None and self.module is None and self.script is None
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,7 @@ def notes_on(
             f"Not compared in {pair.a.workload}, {_versions(pair)}: {what}."
             for what in evidence.findings[pair.ids].not_compared
         )
+    notes += dict.fromkeys(f"{r.workload}: {note}" for r in results for note in r.notes)
     partly = (r for r in results if r.spread and r.spread.detail and not r.spread.cause)
     return notes + [f"In {r.id}, {r.spread.detail}" for r in partly if r.spread]
 

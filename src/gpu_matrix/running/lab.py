@@ -47,6 +47,9 @@ class Lab(Host):
             folder = self.scratch / "workloads" / str(len(self._workloads))
             if cell.workload.builtin:
                 staged = staging.stage_mnist(self._args.data, key[1], folder)
+            elif cell.workload.script:
+                copy_to = folder if self.cells_run_as_nobody else None
+                staged = staging.stage_script(cell.workload, self.matrix.path, self.out, copy_to)
             else:
                 staged = staging.stage_workload(cell.workload, folder, self.cells_run_as_nobody)
             self._workloads[key] = staged
@@ -66,6 +69,7 @@ class Lab(Host):
                 self.staged(cell).source_sha256,
                 (settings.epochs, settings.batch_size, settings.train_rows, settings.seed),
                 cell.workload.metric,
+                *([settings.written_epochs] if cell.workload.script else []),
             ]
         )
 
@@ -96,6 +100,9 @@ class Lab(Host):
         }
         if self.simulated:
             variables["MULTI_GPU_SIMULATE"] = str(cell.gpus)
+        own, private = (
+            (staged.script.readable, staged.script.private) if staged.script else ([], [])
+        )
         work_dir.mkdir(parents=True, exist_ok=True)
         return Job(
             software=self.software(cell),
@@ -104,9 +111,10 @@ class Lab(Host):
             work_dir=work_dir.resolve(),
             log=log.resolve(),
             timeout_seconds=settings.timeout_seconds,
-            mounts=[m for m in (self.code, staged.code, weights, *staged.data.values()) if m],
+            mounts=[m for m in (self.code, staged.code, weights, *staged.data.values(), *own) if m],
             gpus=leased,
             memory_bytes=settings.memory_bytes,
+            private=private,
         )
 
     def run_module(
@@ -135,6 +143,11 @@ class Lab(Host):
                 function=workload.function,
                 metric=workload.metric,
             )
+        if staged.script:
+            script = replace(
+                staged.script.spec_for(self.backend), own_epochs=not cell.settings.written_epochs
+            )
+            found = WorkloadSpec(metric=workload.metric, script=script)
         return CellSpec(
             id=cell.id,
             tensorflow=cell.environment.tensorflow,

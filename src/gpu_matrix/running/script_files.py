@@ -48,15 +48,11 @@ class ScriptFiles:
         }
         return replace(self.spec, places=places, in_container=in_container)
 
-    def sha256(self) -> str:
+    def sha256(self, but: Path) -> str:
         """Of the code. Data can be large, so its size and age stand for its contents."""
         left_out = [*map(Path, self.spec.left_out)]
-        files = [
-            Path(each)
-            for place in self.mounts
-            for each in (place, *contents(place, left_out))
-            if each.is_file()
-        ]
+        entries = (each for place in self.mounts for each in _listed(place, left_out))
+        files = [each for each in entries if each.is_file() and each != but]
         return assets.digest(
             part
             for file in files

@@ -17,6 +17,7 @@ from gpu_matrix import assets
 from gpu_matrix.backends.base import Mount
 from gpu_matrix.errors import InputError
 from gpu_matrix.matrix.cells import Workload
+from gpu_matrix.running.script_files import ScriptFiles, find_files
 from multi_gpu_bench.datasets import mnist
 
 _PACKAGES = ("multi_gpu", "multi_gpu_bench", "multi_gpu_common")
@@ -36,6 +37,7 @@ class StagedWorkload:
     data: dict[str, Mount]
     source_sha256: str  # of the one file that defines it
     inputs_sha256: str  # of everything it can read
+    script: ScriptFiles | None = None
 
 
 def stage_code(folder: Path) -> str:
@@ -83,6 +85,17 @@ def stage_workload(workload: Workload, folder: Path, as_other_user: bool) -> Sta
         source_sha256=assets.digest([*own, workload.module, workload.function]),
         inputs_sha256=assets.digest([_hash_tree(folder / "code"), listing]),
     )
+
+
+def stage_script(
+    workload: Workload, matrix: Path, out: Path, copy_to: Path | None
+) -> StagedWorkload:
+    assert workload.script and workload.folder
+    check_workload(workload)
+    data = list(workload.data.values())
+    files = find_files(workload.script, workload.arguments, workload.folder, out, copy_to, data)
+    source = assets.digest([workload.script, workload.arguments])
+    return StagedWorkload(None, {}, source, files.sha256(but=matrix.resolve()), files)
 
 
 def stage_mnist(data: Path | None, full: bool, folder: Path) -> StagedWorkload:

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -50,6 +50,8 @@ class Workshop:
 
 
 class Worker:
+    _look: Callable[[], Outcome | None]
+
     def __init__(self, shop: Workshop, resolved: Resolved, log: Path, process: ExitStack) -> None:
         self.resolved, self.log = resolved, log
         self._shop, self._process = shop, process

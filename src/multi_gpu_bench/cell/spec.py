@@ -5,6 +5,8 @@ import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from multi_gpu_bench.script.spec import ScriptSpec
+
 SPEC_VARIABLE = "GPU_MATRIX_CELL"
 
 # Written in the cell's working directory.
@@ -26,6 +28,7 @@ class WorkloadSpec:
     function: str = "workload"
     metric: str = "accuracy"
     data: dict[str, str] = field(default_factory=dict)
+    script: ScriptSpec | None = None  # takes the place of `module` and `file`
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,11 @@ def read_spec() -> CellSpec:
     if SPEC_VARIABLE not in os.environ:
         raise CellError(f"{SPEC_VARIABLE} is not set: start this through gpu-matrix.")
     fields = json.loads(os.environ[SPEC_VARIABLE])
-    return CellSpec(**{**fields, "workload": WorkloadSpec(**fields["workload"])})
+    script = fields["workload"].pop("script", None)
+    workload = WorkloadSpec(**fields["workload"], script=script and ScriptSpec(**script))
+    return CellSpec(**{**fields, "workload": workload})
 
 
-def report_progress(text: str) -> None:
+def report_progress(text: str, folder: Path = Path()) -> None:
     """The host shows this beside the cell's name."""
-    Path(PROGRESS_FILE).write_text(text, encoding="utf-8")
+    (folder / PROGRESS_FILE).write_text(text, encoding="utf-8")

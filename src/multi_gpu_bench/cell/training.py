@@ -6,6 +6,7 @@ import sys
 import time
 import warnings
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +73,11 @@ class _Trainee:
 class Training:
     def __init__(self, spec: CellSpec) -> None:
         set_up(spec)
-        self._spec = spec
+        self._folder = Path.cwd()  # a script takes the process to its own
         workload = load_workload(spec)
+        self._spec = replace(spec, epochs=workload.epochs or spec.epochs)
         if spec.initial_weights is None:
-            workload.save_weights(Path(INITIAL_WEIGHTS_FILE))
+            workload.save_weights(self._folder / INITIAL_WEIGHTS_FILE)
         self._provenance = {
             "data_sha256": workload.data_sha256(),
             "initial_weights_sha256": workload.weights_sha256,
@@ -91,12 +93,16 @@ class Training:
         self._unsplit: list[str] = []
 
     @property
+    def epochs(self) -> int:
+        return self._spec.epochs
+
+    @property
     def epoch_seconds(self) -> list[float]:
         return self._timer.epoch_seconds
 
     def prepare_epoch(self) -> None:
         """The part of an epoch that is not timed."""
-        report_progress(f"epoch {len(self.epoch_seconds) + 1}/{self._spec.epochs}")
+        report_progress(f"epoch {len(self.epoch_seconds) + 1}/{self._spec.epochs}", self._folder)
 
     def train_epoch(self) -> None:
         self.train(1)
@@ -120,7 +126,7 @@ class Training:
 
         `problem`, if it is not None, says why the training counts for nothing.
         """
-        report_progress("evaluating")
+        report_progress("evaluating", self._folder)
         spec, trainee = self._spec, self._trainee
         scores = trainee.evaluate()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -134,6 +140,7 @@ class Training:
             "weights_sha256": weights_sha256(trainee.workload.model),
             "peak_memory_bytes": peak if sys.platform == "darwin" else peak * 1024,
             "provenance": {**self._provenance, **describe_machine()},
+            "notes": trainee.workload.notes,
             "problem": self._problem(scores),
         }
         if not facts["problem"]:
@@ -154,7 +161,7 @@ class Training:
 
     def _first_step_not_finite(self) -> str | None:
         """Training is deterministic, so a second run can look after every step."""
-        report_progress("finding the first step that is not finite")
+        report_progress("finding the first step that is not finite", self._folder)
         again = _Trainee(self._spec, load_workload(self._spec))
         watch = health.FiniteWatch(again.workload.model, every_step=True)
         again.fit(range(len(self.epoch_seconds)), [watch])
@@ -165,7 +172,7 @@ class Training:
         deadline = time.monotonic() + _MOST_EXTRA_SECONDS * (self._spec.workers == 1)
         self._timer.only_for_turns = True
         while len(self._timer.turns) < ENOUGH_TURNS and time.monotonic() < deadline:
-            report_progress("timing")
+            report_progress("timing", self._folder)
             self._trainee.fit(range(self._spec.epochs), [self._timer], verbose=0)
         return self._timer.turns
 
@@ -187,7 +194,7 @@ def train_perturbed(spec: CellSpec, trial: int) -> float | None:
                 random.integers(2**30, size=variable.shape).astype(variable.numpy().dtype)
             )
     trainee = _Trainee(spec, workload)
-    trainee.fit(range(spec.epochs), [])
+    trainee.fit(range(workload.epochs or spec.epochs), [])
     return _finite(trainee.evaluate()[spec.workload.metric])
 
 

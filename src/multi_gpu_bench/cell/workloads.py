@@ -1,4 +1,4 @@
-"""Turns a workload function into a model and data that are the same in every cell."""
+"""Turns a workload's function or script into a model and data that are the same in every cell."""
 
 import hashlib
 import importlib
@@ -17,6 +17,9 @@ from multi_gpu.compat import keras
 from multi_gpu_bench.cell import initial_weights
 from multi_gpu_bench.cell.spec import CellError, CellSpec, WorkloadSpec
 from multi_gpu_bench.datasets.steady_input import without_autotuning
+from multi_gpu_bench.script.data import KEPT_BATCHES, sources
+from multi_gpu_bench.script.running import first_fit
+from multi_gpu_bench.script.spec import ScriptError, ScriptSpec
 
 # Either arrays, as (x, y) or (x, y, sample_weight), or a finite dataset of batches.
 Data: TypeAlias = tuple[Any, ...] | tf.data.Dataset
@@ -35,9 +38,16 @@ class Workload:
     weights_sha256: str | None = None  # of the stored initial weights
     fit_options: dict[str, Any] = field(default_factory=dict)  # some of _FIT_OPTIONS
     drawn_sha256: str | None = None  # of the weights that this cell's own initializers gave
+    # What a script's call of `fit` says.
+    epochs: int | None = None
+    steps: int | None = None  # in an epoch; a dataset may then be endless
+    shuffle: bool = True
+    notes: list[str] = field(default_factory=list)
 
     @property
     def steps_per_epoch(self) -> int:
+        if self.steps:
+            return self.steps
         if not isinstance(self.train, tf.data.Dataset):
             return -(-_rows(self.train) // self.batch_size)
         known = int(self.train.cardinality())
@@ -45,12 +55,15 @@ class Workload:
 
     def order(self, epoch: int) -> np.ndarray | None:
         """Arrays are shuffled by the seed alone, not by Keras. None where the order is given."""
-        if isinstance(self.train, tf.data.Dataset) or is_stateful(self.model):
+        if isinstance(self.train, tf.data.Dataset) or is_stateful(self.model) or not self.shuffle:
             return None
-        return np.random.RandomState([self.seed, epoch]).permutation(_rows(self.train))
+        rows = np.random.RandomState([self.seed, epoch]).permutation(_rows(self.train))
+        return rows[: self.steps and self.steps * self.batch_size]
 
     def epoch(self, index: int) -> Data:
         """One epoch's training data."""
+        if self.steps and isinstance(self.train, tf.data.Dataset):
+            return self.train.repeat().skip(index * self.steps).take(self.steps)
         order = self.order(index)
         return self.train if order is None else _take(self.train, order)
 
@@ -92,7 +105,9 @@ class Workload:
         return without_autotuning(data)
 
     def data_sha256(self) -> str:
-        parts = (self.train, self.test, self.fit_options.get("validation_data", ()))
+        parts = [self.train, self.test, self.fit_options.get("validation_data", ())]
+        if self.epochs:  # a script's pipeline may be endless, or readable only once
+            parts = [p.take(KEPT_BATCHES) if isinstance(p, tf.data.Dataset) else p for p in parts]
         return hash_arrays(array for data in parts for array in _arrays(data))
 
     def save_weights(self, path: Path) -> None:
@@ -104,6 +119,53 @@ class Workload:
 
 def load_workload(spec: CellSpec) -> Workload:
     """A fresh compiled model with its data, holding the run's stored initial weights."""
+    script = spec.workload.script
+    workload = _from_script(spec, script) if script else _from_function(spec)
+    model = workload.model
+    if spec.train_rows is not None:
+        workload.train = _first_rows(
+            workload.epoch(0) if workload.steps else workload.train,
+            spec.train_rows,
+            workload.batch_size,
+        )
+        workload.steps = None
+        workload.fit_options.pop("steps_per_epoch", None)
+    if not model.built:
+        batch = next(workload.batches(0))
+        model(tf.nest.map_structure(tf.constant, batch[0] if isinstance(batch, tuple) else batch))
+    # Sorted, as versions list the weights in different orders.
+    workload.drawn_sha256 = hash_arrays(sorted(hash_arrays([each]) for each in model.get_weights()))
+    if spec.initial_weights:
+        workload.load_weights(Path(spec.initial_weights))
+    return workload
+
+
+def _from_script(spec: CellSpec, script: ScriptSpec) -> Workload:
+    try:
+        call, notes = first_fit(script, spec.seed)
+        train, validation = sources(call, spec.seed)
+        test = (validation or train).one_epoch()
+    except ScriptError as error:
+        raise CellError(str(error)) from None
+    given = call.arguments
+    options = {"callbacks": call.callbacks, "class_weight": given["class_weight"]}
+    if validation:
+        options |= {"validation_data": test, "validation_freq": given["validation_freq"]}
+    workload = Workload(call.model, train.data, test, train.batch_size, spec.seed, notes=notes)
+    workload.epochs = max(given["epochs"], 1) if script.own_epochs else spec.epochs
+    workload.shuffle = bool(given["shuffle"])
+    if isinstance(train.data, tf.data.Dataset):
+        train.one_epoch()  # refuses an endless one
+        workload.steps = options["steps_per_epoch"] = train.steps
+    elif workload.order(0) is None:
+        workload.train = train.one_epoch()
+    elif train.steps and train.steps < workload.steps_per_epoch:
+        workload.steps = train.steps
+    workload.fit_options = {name: value for name, value in options.items() if value is not None}
+    return workload
+
+
+def _from_function(spec: CellSpec) -> Workload:
     keras.utils.set_random_seed(spec.seed)
     name = f"{Path(spec.workload.file).name if spec.workload.file else spec.workload.module}"
     name += f":{spec.workload.function}"
@@ -119,17 +181,8 @@ def load_workload(spec: CellSpec) -> Workload:
     if getattr(model, "optimizer", None) is None:
         raise CellError(f"{name} returned a model that is not compiled.")
     train, test = _as_data(given[1], name), _as_data(given[2], name)
-    if spec.train_rows is not None:
-        train = _first_rows(train, spec.train_rows, spec.batch_size)
     workload = Workload(model, train, test, spec.batch_size, spec.seed)
     workload.fit_options = _fit_options(given[3] if len(given) > 3 else {}, name)
-    if not model.built:
-        batch = next(workload.batches(0))
-        model(tf.nest.map_structure(tf.constant, batch[0] if isinstance(batch, tuple) else batch))
-    # Sorted, as versions list the weights in different orders.
-    workload.drawn_sha256 = hash_arrays(sorted(hash_arrays([each]) for each in model.get_weights()))
-    if spec.initial_weights:
-        workload.load_weights(Path(spec.initial_weights))
     return workload
 
 
@@ -214,7 +267,12 @@ def _as_keras_reads(arrays: Any) -> Any:
 
 def _arrays(data: Data) -> Any:
     if isinstance(data, tf.data.Dataset):
-        return (array for batch in data.as_numpy_iterator() for array in tf.nest.flatten(batch))
+        return (
+            a.numpy()
+            for batch in data
+            for a in tf.nest.flatten(batch, expand_composites=True)
+            if a is not None
+        )
     return [array for array in tf.nest.flatten(data) if array is not None]
 
 

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from multi_gpu.compat import keras
-from multi_gpu.compat.types import Callback, Logs
+from multi_gpu.compat.types import Logs
 from multi_gpu_bench.script.running import FitCall
 
 _STEPS = 2
@@ -18,16 +16,11 @@ class _CutShort(keras.callbacks.Callback):
             self.model.stop_training = True
 
 
-def callbacks_of(call: FitCall) -> list[Callback]:
-    given = call.arguments["callbacks"]
-    return [each for each in tf.nest.flatten(getattr(given, "callbacks", given)) if each]
-
-
 def fit_briefly(call: FitCall) -> Any:
     """The history has an entry for every epoch that was asked for."""
     given = call.arguments
     first, last = given["initial_epoch"], given["epochs"]
-    changed = {"epochs": min(last, first + 1), "callbacks": [*callbacks_of(call), _CutShort()]}
+    changed = {"epochs": min(last, first + 1), "callbacks": [*call.callbacks, _CutShort()]}
     if given["validation_data"] is not None or given["validation_split"]:
         changed |= {"validation_steps": 1, "validation_freq": 1}
     if "workers" in given:  # Keras 2 reads ahead in a thread, so chance decides how far

@@ -8,22 +8,20 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from multi_gpu.compat import backing_variable, initializers, inspecting_fit, keras, models
+from multi_gpu.compat import backing_variable, initializers, inspecting_fit, models
 from multi_gpu.compat.types import Nest, Weight
 from multi_gpu_bench.cell.workloads import is_stateful
 from multi_gpu_bench.check.batches import first_batches, steps_per_epoch
-from multi_gpu_bench.check.brief_fit import callbacks_of, fit_briefly
+from multi_gpu_bench.check.brief_fit import fit_briefly
 from multi_gpu_bench.check.survey import take_the_leaders_weights
 from multi_gpu_bench.replay.sites import ReplayError
 from multi_gpu_bench.replay.stepper import FitPlan, Subject, build_weights
-from multi_gpu_bench.replay.subjects import initial_values_of
+from multi_gpu_bench.replay.subjects import initial_values_of, without_writers
 from multi_gpu_bench.script import data
 from multi_gpu_bench.script.running import FitCall, Script, Stop
 from multi_gpu_bench.script.spec import ScriptError, ScriptSpec
 
 _BATCHES, _TEST_BATCHES = 20, 2
-# These change nothing in the training, and the survey has run them for real.
-_ONLY_WRITE = ("BackupAndRestore", "CSVLogger", "ModelCheckpoint", "RemoteMonitor", "TensorBoard")
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,6 @@ class Arrival:
 
         old = {id(backing_variable(weight)) for weight in self.trained}
         fresh = [v for v in initial_values_of(model, self.noted) if id(v.variable) not in old]
-        writers = [getattr(keras.callbacks, name) for name in _ONLY_WRITE]
         return Subject(
             model,
             batches,
@@ -64,7 +61,7 @@ class Arrival:
             fit_plan=FitPlan(
                 max(call.arguments["epochs"], 1),
                 steps_per_epoch(train),
-                [each for each in callbacks_of(call) if type(each) not in writers],
+                without_writers(call.callbacks),
                 call.arguments["validation_freq"] if validation else None,
                 has_own_folder=True,
             ),

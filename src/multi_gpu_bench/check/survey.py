@@ -17,7 +17,7 @@ from multi_gpu_bench.cell import initial_weights
 from multi_gpu_bench.cell.spec import CellError
 from multi_gpu_bench.cell.workloads import hash_arrays
 from multi_gpu_bench.check import saved_models
-from multi_gpu_bench.check.brief_fit import callbacks_of, fit_briefly
+from multi_gpu_bench.check.brief_fit import fit_briefly
 from multi_gpu_bench.script import data
 from multi_gpu_bench.script.running import FitCall, Script
 from multi_gpu_bench.script.spec import ScriptSpec
@@ -85,7 +85,7 @@ class Survey:
     def _repeats(self, call: FitCall) -> bool:
         """Whether it only trains on, as in a loop over epochs."""
         model = call.model
-        kinds = [type(each) for each in callbacks_of(call)]
+        kinds = [type(each) for each in call.callbacks]
         traits = (call.where, model, model.optimizer, len(model.trainable_weights), kinds)
         self._seen.append(traits)
         return traits in self._seen[:-1]

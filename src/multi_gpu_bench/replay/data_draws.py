@@ -1,12 +1,18 @@
 """Do two cells' batches differ only by the random numbers of their input pipeline?"""
 
+from collections.abc import Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from multi_gpu_bench.replay.evidence import Step
+from multi_gpu_bench.replay.initial import moments_of
 from multi_gpu_bench.replay.sites import Values
 from multi_gpu_bench.replay.stepper import Subject, batch_values
+
+_FEWEST_ROWS, _MOST_ROWS = 32, 64
+_STATISTICS = ("mean", "mean square", "mean size")
 
 
 def is_another_draw(subject: Subject, step: Step, key: str, differing: Values) -> bool:
@@ -23,6 +29,19 @@ def is_another_draw(subject: Subject, step: Step, key: str, differing: Values) -
         if name.startswith("batch ") and name not in differing and len(set(_rows(value))) > 1
     ]
     return all(_pairs(subject, 0, name, key) != _pairs(subject, 1, name, key) for name in agreeing)
+
+
+def compare_draws(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[dict[str, Any]]:
+    """Statistics of the two cells' batches, by which the host tells a draw from other data."""
+    if not all(each.dtype.kind in "fiu" and each.ndim for pair in pairs for each in pair):
+        return []
+    # Of whole rows, as only those are drawn independently. One that comes again counts once.
+    sides = (
+        {row.tobytes(): row for batch in side for row in batch[:_MOST_ROWS]}.values()
+        for side in zip(*pairs, strict=True)
+    )
+    a, b = (moments_of(rows) if len(rows) >= _FEWEST_ROWS else {} for rows in sides)
+    return [{"statistic": n, "a": a[n], "b": b[n]} for n in _STATISTICS if n in a and n in b]
 
 
 def _pairs(subject: Subject, seed_offset: int, *keys: str) -> set[tuple[int, ...]]:

@@ -122,6 +122,9 @@ class Evidence:
     def mark_random(self, site: Site) -> None:
         self._sites[site.key].random = True
 
+    def add_moments(self, site: Site, moments: Sequence[dict[str, Any]]) -> None:
+        self._sites[site.key].moments = moments
+
     def add_draw(self, site: Site, nearest: bool, ranks: dict[str, float]) -> None:
         self._sites[site.key].draws.append({"nearest": bool(nearest), "ranks": ranks})
 

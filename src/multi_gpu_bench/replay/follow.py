@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from multi_gpu_bench.replay import rounding, storage
-from multi_gpu_bench.replay.data_draws import is_another_draw
+from multi_gpu_bench.replay.data_draws import compare_draws, is_another_draw
 from multi_gpu_bench.replay.evidence import Evidence, Step
 from multi_gpu_bench.replay.initial import InitialWeights
 from multi_gpu_bench.replay.record import later_steps
@@ -39,6 +39,7 @@ def follow(subject: Subject, folder: Path, output: Path | None = None) -> None:
     visits = list(follower.first_pass())
     for visit in sorted(visits, key=lambda visit: not visit.suspects):
         follower.examine(visit)
+    follower.compare_random_batches(visits)
     follower.compare_the_rest()
     storage.write_json((output or folder) / storage.COMPARISON_FILE, follower.report())
 
@@ -146,6 +147,14 @@ class _Follower:
             if masked is not None and site.masked != (site.key in masked):
                 which = "second" if site.masked else "first"
                 evidence.explain(site, f"only in the {which} cell is the layer given a mask")
+
+    def compare_random_batches(self, visits: list[_Visit]) -> None:
+        sites = {s.key: s for visit in visits for s in visit.sites if s.stage is Stage.BATCH}
+        for key, site in sites.items():
+            if self._evidence.is_random(site):
+                differing = (visit for visit in visits if key in visit.suspects)
+                pairs = [(batch_values(v.batch)[key], v.suspects[key]) for v in differing]
+                self._evidence.add_moments(site, compare_draws(pairs))
 
     def compare_the_rest(self) -> None:
         """The initial weights, and the rehearsal of `fit`."""

@@ -84,7 +84,7 @@ class InitialWeights:
         moments, drawn = self._moments.get(_kind(initial), ({}, None))
         if drawn is None:
             flat = initial.value.ravel()
-            moments = _moments(np.array_split(flat, max(min(flat.size, _FEWEST_ENTRIES), 1)))
+            moments = moments_of(np.array_split(flat, max(min(flat.size, _FEWEST_ENTRIES), 1)))
         return moments, drawn
 
     def _redraw(
@@ -98,7 +98,7 @@ class InitialWeights:
         enough = seeds[: -(-_KEPT_ENTRIES // 16 // first.size)]
         kept = [_first(initializers.draw(initializer, initial.variable, s)) for s in enough]
         draws = (initializers.draw(initializer, initial.variable, seed) for seed in seeds)
-        return _moments(draws), np.concatenate(kept)
+        return moments_of(draws), np.concatenate(kept)
 
 
 def _kind(initial: InitialValue) -> object:
@@ -139,7 +139,7 @@ def _differ_by_more_than_a_stream(a: np.ndarray, b: np.ndarray) -> bool:
     return a.size >= _FEWEST_ENTRIES and apart < _SAME_NUMBERS * _norm(a - a.mean())
 
 
-def _moments(draws: Iterable[np.ndarray]) -> Moments:
+def moments_of(draws: Iterable[np.ndarray]) -> Moments:
     names = ("mean", "mean square", "mean size", "largest size", "overlap of rows")
     table = np.array([_statistics(draw) for draw in draws])
     spread = table.var(axis=0, ddof=1) if len(table) > 1 else np.zeros(len(names))

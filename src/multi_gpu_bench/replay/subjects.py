@@ -8,7 +8,7 @@ from pathlib import Path
 
 import multi_gpu
 from multi_gpu.compat import backing_variable, initializers, inspecting_fit, keras
-from multi_gpu.compat.types import Nest, Weight
+from multi_gpu.compat.types import Callback, Nest, Weight
 from multi_gpu.model.tracing import batch_rows
 from multi_gpu_bench.cell.spec import CellSpec
 from multi_gpu_bench.cell.workloads import Data, Workload, load_workload
@@ -16,6 +16,7 @@ from multi_gpu_bench.replay.sites import ReplayError
 from multi_gpu_bench.replay.stepper import FitPlan, InitialValue, Subject
 
 _TEST_BATCHES = 2
+_ONLY_WRITE = ("BackupAndRestore", "CSVLogger", "ModelCheckpoint", "RemoteMonitor", "TensorBoard")
 
 
 def subject_of(spec: CellSpec) -> Subject:
@@ -38,13 +39,20 @@ def subject_of(spec: CellSpec) -> Subject:
         wrap=None if spec.plain else wrap,
         test_batches=list(islice(_short_batch_second(workload, workload.test), _TEST_BATCHES)),
         fit_plan=FitPlan(
-            spec.epochs,
+            workload.epochs or spec.epochs,
             workload.steps_per_epoch,
-            options.get("callbacks", ()),
+            without_writers(options.get("callbacks", ())),
             options.get("validation_freq", 1) if "validation_data" in options else None,
+            has_own_folder=spec.workload.script is not None,
         ),
         initial_values=initial_values,
     )
+
+
+def without_writers(callbacks: Iterable[Callback]) -> list[Callback]:
+    """Those change nothing in the training, and would write files in every rehearsed epoch."""
+    writers = [getattr(keras.callbacks, name) for name in _ONLY_WRITE]
+    return [each for each in callbacks if type(each) not in writers]
 
 
 def initial_values_of(

@@ -27,6 +27,13 @@ class Source:
     batch_size: int
     steps: int | None  # of an epoch, where the script gives them
 
+    def one_epoch(self) -> tuple[Nest, ...] | tf.data.Dataset:
+        if not isinstance(self.data, tf.data.Dataset):
+            return take_rows(self.data, slice(self.steps and self.steps * self.batch_size))
+        if self.steps is None and self.data.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise ScriptError("The script gives `fit` an endless dataset, and no number of steps.")
+        return self.data.take(self.steps) if self.steps else self.data
+
 
 def sources(call: FitCall, seed: int) -> tuple[Source, Source | None]:
     """The training data, and the validation data if there is any."""

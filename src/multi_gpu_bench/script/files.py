@@ -103,9 +103,16 @@ class _Guard:
 
     def __init__(self) -> None:
         self.mirrors: list[Path] = []
-        shielded = filter(None, os.environ.get(SHIELD_VARIABLE, "").split(os.pathsep))
-        own = (tempfile.gettempdir(), Path.home(), Path.cwd(), sys.prefix, "/dev", "/proc")
-        self._free = [Path(folder).resolve() for folder in (*own, *shielded)]
+        shielded = [each for each in os.environ.get(SHIELD_VARIABLE, "").split(os.pathsep) if each]
+        own: tuple[str | Path, ...] = (
+            tempfile.gettempdir(),
+            Path.home(),
+            Path.cwd(),
+            sys.prefix,
+            "/dev",
+            "/proc",
+        )
+        self._free = [Path(each).resolve() for group in (own, shielded) for each in group]
         sys.addaudithook(self._audit)
         open_file = h5py.File.__init__
 

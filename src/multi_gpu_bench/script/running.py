@@ -13,8 +13,11 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import tensorflow as tf
+
 from multi_gpu import unwrap
 from multi_gpu.compat import keras, scripts
+from multi_gpu.compat.types import Callback
 from multi_gpu_bench.script import lookahead
 from multi_gpu_bench.script.files import Mirror
 from multi_gpu_bench.script.seeds import seed_everything
@@ -47,6 +50,11 @@ class FitCall:
     arguments: dict[str, Any]  # by name, with this Keras's defaults
     fit: Callable[..., Any]  # the real one, for this model
     may_fit_again: Callable[[], bool]
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        given = self.arguments["callbacks"]
+        return [each for each in tf.nest.flatten(getattr(given, "callbacks", given)) if each]
 
 
 class Script:
@@ -182,6 +190,28 @@ class Script:
                 text += f": {said}"
         text = " ".join(self.mirror.as_the_user_knows(text).split())
         return CrashError(text[:800], self._where(list(frames)))
+
+
+def first_fit(spec: ScriptSpec, seed: int) -> tuple[FitCall, list[str]]:
+    """Run a script up to its first call of `fit`. With it come remarks for the user."""
+    script = Script(spec)
+    calls: list[FitCall] = []
+
+    def on_fit(call: FitCall) -> None:
+        if not calls and call.may_fit_again():
+            script.notes.append(
+                f"Only the script's first call of fit, at {call.where}, is trained."
+            )
+        calls.append(call)
+        raise Stop
+
+    try:
+        script.run(on_fit, seed)
+    except NeedsTfKeras:
+        raise ScriptError("The script uses tf-keras. Give its row `keras: tf-keras`.") from None
+    if not calls:
+        raise ScriptError("The script ended without calling `fit` on a Keras model.")
+    return calls[0], list(dict.fromkeys(script.notes))
 
 
 def _stack() -> list[traceback.FrameSummary]:

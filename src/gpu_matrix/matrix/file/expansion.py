@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -33,7 +34,7 @@ _HIGHER_IS_BETTER = re.compile(r"acc|auc|precision|recall|io_?u|f1|r2|dice|score
 def expand(file: schema.MatrixFile, folder: Path) -> tuple[tuple[Cell, ...], dict[str, Profile]]:
     """Every cell of the file, in a fixed order, and its profiles."""
     _check_sizes(file)
-    workloads = _workloads(file.workloads, folder)
+    workloads = _workloads(list(map(partial(_with_metric, file), file.workloads)), folder)
     shared, by_profile = _points(file, list(workloads))
     points = _in_order(shared.union(*by_profile.values()), list(workloads))
     shards = _shards(file, points)
@@ -103,6 +104,15 @@ def _check_profile_names(key: str, uses: Sequence[Iterable[str]], known: Collect
                 raise EntryError((key, index, "profiles", name), message)
 
 
+def _with_metric(file: schema.MatrixFile, entry: schema.WorkloadEntry) -> schema.WorkloadEntry:
+    """Every script has a loss. Limits that name no metric are about accuracy, as elsewhere."""
+    sections = (file, *file.profiles.values(), entry, *entry.profiles.values())
+    has_limits = any(s.floor is not None or s.tolerance.model_fields_set for s in sections)
+    if not entry.script or has_limits or entry.model_fields_set & {"metric", "goal"}:
+        return entry
+    return entry.model_copy(update={"metric": "loss"})
+
+
 def _workloads(entries: Sequence[schema.WorkloadEntry], folder: Path) -> dict[str, Workload]:
     workloads: dict[str, Workload] = {}
     taken: set[str] = set()
@@ -122,9 +132,10 @@ def _workloads(entries: Sequence[schema.WorkloadEntry], folder: Path) -> dict[st
 def _workload(entry: schema.WorkloadEntry, folder: Path, location: Location) -> Workload:
     requirements = tuple(entry.requirements)
     file = _path(folder, entry.file, location) if entry.file else None
-    if not file and not entry.module:
+    script = _path(folder, entry.script, location) if entry.script else None
+    if not (file or script or entry.module):
         return Workload(requirements=requirements)
-    stem = file.stem if file else str(entry.module).rpartition(".")[2]
+    stem = path.stem if (path := file or script) else str(entry.module).rpartition(".")[2]
     return Workload(
         name=entry.name or re.sub(r"[^A-Za-z0-9_]+", "-", stem)[:40].strip("-_") or "model",
         file=file,
@@ -135,6 +146,8 @@ def _workload(entry: schema.WorkloadEntry, folder: Path, location: Location) -> 
         goal=entry.goal or ("min" if _lower_is_better(entry, location) else "max"),
         requirements=requirements,
         data={name: _path(folder, path, location) for name, path in entry.data.items()},
+        script=script,
+        arguments=tuple(entry.args),
     )
 
 

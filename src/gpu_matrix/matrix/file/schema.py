@@ -19,6 +19,7 @@ FORMAT = 1
 _SYNONYMS = {"tf": "tensorflow", "versions": "tensorflow", "devices": "gpus", "nodes": "workers"}
 _SYNONYMS |= {"num_gpus": "gpus", "n_gpus": "gpus", "time_limit": "timeout", "path": "file"}
 _SYNONYMS |= {"direction": "goal", "mode": "goal", "version": "format", "schema": "format"}
+_SYNONYMS |= {"arguments": "args", "argv": "args"}
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -152,6 +153,8 @@ class WorkloadEntry(Overrides):
     name: Name | None = None
     file: str | None = None
     module: values.DottedName | None = None
+    script: str | None = None
+    args: values.Arguments = []
     function: values.DottedName = "build"
     metric: Annotated[str, Field(min_length=1, max_length=100)] = "accuracy"
     goal: Annotated[Literal["max", "min"], BeforeValidator(_goal)] | None = None
@@ -175,12 +178,17 @@ class WorkloadEntry(Overrides):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if self.file and self.module:
-            raise ValueError("give `file` or `module`, not both.")
-        if not self.file and not self.module:
+        if len(given := [key for key in ("file", "module", "script") if getattr(self, key)]) > 1:
+            raise ValueError(f"give `{given[0]}` or `{given[1]}`, not both.")
+        if self.args and not self.script:
+            raise ValueError("`args` are for a `script`.")
+        if self.script and (own := self.model_fields_set & {"function", "batch_size"}):
+            raise ValueError(f"`{min(own)}` cannot be set for a `script`. Give it `args` instead.")
+        if not given:
             if (self.name or "").lower() != BUILTIN_WORKLOAD:
                 raise ValueError(
-                    f"a workload other than {BUILTIN_WORKLOAD} needs `file` or `module`."
+                    f"a workload other than {BUILTIN_WORKLOAD} needs `file` or `module`, "
+                    "or a `script`."
                 )
             if fixed := self.model_fields_set & {"function", "metric", "goal", "data"}:
                 raise ValueError(

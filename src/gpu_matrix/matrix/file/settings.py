@@ -49,6 +49,7 @@ def settings_for(
 def _apply(settings: Settings, section: Overrides, criteria: bool) -> Settings:
     given: dict[str, Any] = {
         "epochs": section.epochs,
+        "written_epochs": True if section.epochs else None,
         "batch_size": section.batch_size,
         "train_rows": section.train_rows,
         "seed": section.seed,

@@ -1,6 +1,7 @@
 """The kinds of value in a matrix file, each in the spellings that people use."""
 
 import re
+import shlex
 from typing import Annotated, Any, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -27,6 +28,11 @@ def _split(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip(" \"'") for part in value.split(",") if part.strip()]
     return _listed(value)
+
+
+def _words(value: Any) -> Any:
+    """A line of arguments is split as a shell would."""
+    return shlex.split(value) if isinstance(value, str) else _listed(value)
 
 
 def _not_empty(values: list[T]) -> list[T]:
@@ -84,6 +90,7 @@ def _requirement(value: str) -> str:
 Listed = Annotated[list[T], BeforeValidator(_listed)]
 Axis = Annotated[list[T], BeforeValidator(_split), AfterValidator(_not_empty)]
 
+Arguments = Annotated[list[str], BeforeValidator(_words)]
 Count = Annotated[int, Field(ge=1, le=MAX_DEVICES)]
 Positive = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]

@@ -99,7 +99,7 @@ def literal(value: Any) -> str:
 def _serialized(value: dict[str, Any]) -> str:
     name, config = value["class_name"], value.get("config")
     if name in ("__tuple__", "__numpy__", "__tensor__"):
-        inside = config["value"] if isinstance(config, dict) else value.get("items", config)
+        inside: Any = config["value"] if isinstance(config, dict) else value.get("items", config)
         return literal(tuple(inside) if name == "__tuple__" else inside)
     if not str(value.get("module") or "keras").startswith(("keras", "tf_keras")):
         raise NotStockError

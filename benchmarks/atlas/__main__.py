@@ -1,0 +1,18 @@
+"""Finds what each minor release of Keras changed, and writes docs/reference/atlas.md.
+
+It goes on where it was stopped. Delete a file under --out to have that part done again.
+"""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.atlas import survey
+
+parser = argparse.ArgumentParser(prog="nox -s atlas --", description=__doc__)
+parser.add_argument("--out", type=Path, default=Path("build/atlas"), help="default: %(default)s")
+parser.add_argument("--releases", nargs="+", help="default: the last patch of each minor release")
+parser.add_argument("--cases", nargs="+", default=[], help="only these models")
+args = parser.parse_args()
+
+releases = args.releases or survey.minor_releases()
+survey.survey(args.out, releases, args.cases)

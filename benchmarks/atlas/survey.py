@@ -1,0 +1,125 @@
+"""Checks each conformance model across each step from one minor release of Keras to the next."""
+
+import json
+import shutil
+import time
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from packaging.version import Version
+
+from gpu_matrix.errors import GpuMatrixError
+from gpu_matrix.formats.stored import save
+from gpu_matrix.running import script_files
+from gpu_matrix.running.host import Host, scratch_for
+from gpu_matrix.running.options import LaunchOptions
+from gpu_matrix.software import requirements, resolving
+from gpu_matrix.upgrade.comparing import Baseline
+from gpu_matrix.upgrade.reproducing import find_reproducers
+from gpu_matrix.upgrade.workers import Workshop
+from multi_gpu_common.files import write_atomically
+
+CONFORMANCE = Path(__file__).parents[2] / "tests" / "multi_gpu" / "conformance"
+SCRIPT = Path(__file__).with_name("conformance_script.py")
+OLDEST = Version("2.15")
+# The one TensorFlow that installs with every Keras 3, so that only Keras changes.
+TENSORFLOW_FOR_KERAS_3 = "2.16.2"
+SAME_DIGEST = 1e-5
+TASK_SECONDS = 900
+
+
+def minor_releases():
+    """The last patch of each."""
+    found = (each for each in resolving.releases("keras", []) if each >= OLDEST)
+    return [str(each) for each in {each.release[:2]: each for each in found}.values()]
+
+
+@cache
+def environment(release):
+    tensorflow = "2.15.1" if release.startswith("2.") else TENSORFLOW_FOR_KERAS_3
+    wanted = requirements.read("atlas", [f"keras=={release}", f"tensorflow=={tensorflow}"], False)
+    return resolving.resolve(wanted, cuda=False)
+
+
+def digests_file(out, release):
+    return out / "digests" / f"{release}.json"
+
+
+def result_file(out, pair, case):
+    return out / "checks" / "_".join(pair) / f"{case}.json"
+
+
+def to_check(old, new):
+    """The cases that run in both releases, and whose digests differ."""
+    both = [n for n, each in old["cases"].items() if runs(each) and runs(new["cases"].get(n))]
+    return [name for name in both if not same_digest(old["cases"][name], new["cases"][name])]
+
+
+def runs(digest):
+    return isinstance(digest, list)
+
+
+def same_digest(a, b):
+    a, b = np.array(a), np.array(b)
+    return a.shape == b.shape and bool((np.abs(a - b) <= SAME_DIGEST * a[:, :1]).all())
+
+
+@contextmanager
+def workshop(out):
+    options = LaunchOptions(backend="venv", out=out)
+    with scratch_for(out) as scratch, closing(Host(options, scratch)) as host:
+        folder = scratch / "models"
+        shutil.copytree(CONFORMANCE, folder / "conformance")
+        script = Path(shutil.copy(SCRIPT, folder))
+        files = script_files.find_files(script, [], folder, out, copy_to=None)
+        yield Workshop(host, files, host.out / "logs", TASK_SECONDS)
+
+
+def survey(out, releases, only=()):
+    """Does what is not in `out` yet."""
+    with workshop(out) as shop:
+        digests = {release: _digests(shop, out, release) for release in releases}
+        for pair in reversed(list(pairwise(releases))):
+            old, new = (digests[release] for release in pair)
+            cases = [case for case in to_check(old, new) if not only or case in only]
+            if cases := [case for case in cases if not result_file(out, pair, case).exists()]:
+                _check(shop, out, pair, cases, sorted({*old["parts"]} ^ {*new["parts"]}))
+
+
+def _digests(shop, out, release):
+    stored = digests_file(out, release)
+    if not stored.exists():
+        print(f"Keras {release}: running every model", flush=True)
+        written = shop.folder / stored.name
+        with shop.worker(environment(release), release) as worker:
+            script = worker.script(["--digests", str(written)])
+            reply = worker.ask("survey", script=script, shared="digests", leads=True)
+        if reply.failure:
+            raise SystemExit(f"Keras {release}: {reply.failure}")
+        write_atomically(stored, written.read_bytes())
+    return json.loads(stored.read_bytes())
+
+
+def _check(shop, out, pair, cases, hidden):
+    oldest_minor = max(Version(pair[0]), Version("3.0")).minor
+    with ExitStack() as stack:
+        old, new = (stack.enter_context(shop.worker(environment(each), each)) for each in pair)
+        for case in cases:
+            started = time.monotonic()
+            arguments = ["--case", case, f"--oldest-minor={oldest_minor}", "--hide", *hidden]
+            baseline = Baseline(old, case, arguments)
+            try:
+                check = baseline.compare(new)
+            except GpuMatrixError as error:
+                write_atomically(result_file(out, pair, case), json.dumps({"error": str(error)}))
+                print(f"{' -> '.join(pair)} {case}: {error}", flush=True)
+                continue
+            find_reproducers(baseline, check.changes, old, new)
+            save(check, result_file(out, pair, case))
+            shutil.rmtree(shop.folder / baseline.folder)
+            found = [f"{each.source}{'' if each.reproducer else ' (?)'}" for each in check.changes]
+            seconds = time.monotonic() - started
+            print(f"{' -> '.join(pair)} {case}, {seconds:.0f} s: {found or 'same'}", flush=True)
