@@ -40,14 +40,18 @@ def train(name, hidden, oldest_minor):
 def digest(case):
     """A few eager steps. They cost a fraction of a replay, and tell whether one is needed."""
     model, data = build(case)
-    model.jit_compile, model.run_eagerly = False, True
     batches = list(tf.data.Dataset.from_tensor_slices(as_tuples(data)).batch(case.batch_size))
-    values = [model.train_on_batch(*batches[0])]
+
+    def logs(step, batch):
+        model.reset_metrics()
+        return step(batch)
+
+    values = [logs(model.train_step, batches[0])]
     before = model.get_weights()
-    values += [before, *(model.train_on_batch(*batch) for batch in batches[-2:])]
+    values += [before, logs(model.train_step, batches[-1])]
     values += [new - old for old, new in zip(before, model.get_weights(), strict=True)]
     if not case.trains_only:
-        values += [model.test_on_batch(*batches[-1]), model.predict_on_batch(batches[0][0])]
+        values += [logs(model.test_step, batches[-1]), model.predict_step(batches[-1])]
     flat = (np.ravel(np.asarray(each, np.float64)) for each in tf.nest.flatten(values))
     return [
         [float(np.abs(each).sum()), float(each @ np.cos(np.arange(each.size)))] for each in flat

@@ -167,12 +167,14 @@ def host_options(spec: ContainerSpec) -> dict[str, Any]:
         for read_only, group in ((True, spec.readable), (False, spec.writable))
         for inside, source in group.items()
     ]
+    user = spec.user.partition(":")[0]  # a tmpfs keeps the mode of a folder such as /root
     options: dict[str, Any] = {
         "network_mode": spec.network or "none",
         "read_only": True,
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges"],
-        "tmpfs": dict.fromkeys(("/tmp", *spec.temporary), "rw,exec,mode=1777"),
+        "tmpfs": dict.fromkeys(spec.temporary, f"rw,exec,uid={user}")
+        | {"/tmp": "rw,exec,mode=1777"},
         "mounts": mounts,
         "mem_limit": spec.memory_bytes,
         "memswap_limit": spec.memory_bytes,

@@ -58,7 +58,7 @@ def read(flag: str, given: Sequence[str], cuda: bool) -> Wanted:
     reader = _Reader(cuda)
     for text in given:
         earlier, reader.wanted.requirements = reader.wanted.requirements, []
-        path = Path(text).expanduser()
+        path = Path(text)
         if os.path.isfile(path):  # noqa: PTH113 (a long requirement is no error)
             reader.read_file(path, flag)
         elif re.fullmatch(r"[^=<>@]*(\.(txt|in|lock|pip|toml|ya?ml)|[/\\][^=<>@]*)", text):
@@ -106,7 +106,7 @@ class _Reader:
 
     def add(self, text: str, where: str, constrains: bool = False) -> None:
         if re.match(r"[./~]|file:", text):
-            folder = Path(re.sub(r"^file:(//)?|\[.*\]$|#.*", "", text)).expanduser().resolve()
+            folder = Path(re.sub(r"^file:(//)?|\[.*\]$|#.*", "", text)).resolve()
             if folder.is_dir():
                 self.wanted.folders.append(folder)
                 self.wanted.notes.append(f"{text} is imported from its folder, not installed.")

@@ -61,8 +61,7 @@ def resolve(wanted: Wanted, cuda: bool, kept: Sequence[str] = ()) -> Resolved:
         except BuildError:
             said = " ".join(installers.read_tail(own_log).translate(_DRAWINGS).split())
             if "No solution found" in said:
-                why = said.partition("dependencies:")[2].strip()[-900:]
-                raise ConflictError(why.removeprefix("cause: ")) from None
+                raise ConflictError(said[max(said.find("Because"), 0) :][-900:]) from None
             raise BuildError(f"The requirements could not be resolved: {said[-500:]}") from None
         pins = {Requirement(line).name: line for line in locks.entries(output.read_text())}
     found = Resolved(wanted, pins, cuda)

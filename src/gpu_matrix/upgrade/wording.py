@@ -16,7 +16,8 @@ _LOADING = {
 def as_text(check: UpgradeCheck) -> str:
     lines = [f"{check.script}: {check.old} against {check.new}{' (CPU)' * check.on_cpu}"]
     for fit in check.fits:
-        lines += ["", *_fit_lines(fit, [c for c in check.changes if c.call == fit.number])]
+        name = f"fit {fit.number}" if len(check.fits) > 1 else "fit"
+        lines += ["", *_fit_lines(name, fit, [c for c in check.changes if c.call == fit.number])]
     for change in (change for change in check.changes if change.call is None):
         lines += ["", f"{change.source} in the new environment.", *_change_lines(change)]
     lines += ["", *(f"Not compared: {what.rstrip('.')}." for what in check.not_compared)]
@@ -36,9 +37,9 @@ def verdict(check: UpgradeCheck) -> str:
     return f"Verdict: SAME ({max(kinds, key=lambda kind: kind.severity)})"
 
 
-def _fit_lines(fit: CheckedFit, changes: list[Change]) -> Iterator[str]:
+def _fit_lines(name: str, fit: CheckedFit, changes: list[Change]) -> Iterator[str]:
     found = fit.explanation
-    yield f"fit at {fit.where}: {wording.headline(found) if found else fit.problem}"
+    yield f"{name} at {fit.where}: {wording.headline(found) if found else fit.problem}"
     for change in changes:
         yield f"- {wording.cause_lines(change.cause)[0] if change.cause else change.source + '.'}"
         yield from _change_lines(change)

@@ -65,7 +65,7 @@ def do(task: dict[str, Any], reply_file: Path, scratch: str) -> NoReturn:
     spec, shared = ScriptSpec(**task["script"]), Path(task["shared"]).resolve()
     shared.mkdir(exist_ok=True)
     if role == "survey":
-        guarded(Survey(spec, shared, task["leads"], reply, finish).run)
+        guarded(lambda: Survey(spec, shared, task["leads"], reply, finish).run())
 
     def at_the_call(arrival: Arrival) -> NoReturn:
         guarded(lambda: reply.update(_play(task, arrival, shared / f"recording-{task['call']}")))

@@ -70,6 +70,8 @@ def _still_to_run(tree: ast.Module, frame: FrameSummary) -> Iterator[ast.AST]:
     for node in ast.walk(scopes[-1] if scopes else tree):
         if _spans(node, frame) or (hasattr(node, "lineno") and _position(node)[1] > end):
             yield node
+        if isinstance(node, ast.Call) and _spans(node, frame) and _position(node)[1] > end:
+            yield node.func  # the current call gives it an argument
 
 
 def _position(node: ast.AST) -> tuple[tuple[int, int], tuple[int, int]]:

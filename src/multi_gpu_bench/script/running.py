@@ -125,7 +125,7 @@ class Script:
             except TypeError:
                 return original(model, *args, **kwargs)  # for the message that the user would get
             bound.apply_defaults()
-            stack = self._own_part(_stack())
+            stack = self._own_part(call_stack())
             self._calls += 1
             call = FitCall(
                 self._calls,
@@ -214,7 +214,7 @@ def first_fit(spec: ScriptSpec, seed: int) -> tuple[FitCall, list[str]]:
     return calls[0], list(dict.fromkeys(script.notes))
 
 
-def _stack() -> list[traceback.FrameSummary]:
+def call_stack() -> list[traceback.FrameSummary]:
     """With columns, which `traceback.extract_stack` leaves out."""
     return [
         traceback.FrameSummary(
