@@ -56,6 +56,8 @@ nav:
       - reference/checkpoints.md
       - reference/multi-gpu-train.md
       - reference/gpu-matrix.md
+      - reference/check.md
+      - reference/atlas.md
       - reference/matrix-file.md
       - reference/output.md
       - reference/verdict.md

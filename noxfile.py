@@ -113,6 +113,14 @@ def fuzz(session: nox.Session) -> None:
 
 
 @nox.session
+def atlas(session: nox.Session) -> None:
+    """Find what each minor release of Keras changed. It goes on where it was stopped."""
+    install(session, "-e", ".[lint]")
+    session.run("python", "-m", "benchmarks.atlas", *session.posargs)
+    session.run("ruff", "format", "--quiet", "docs/reference/atlas")
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style, formatting, types and the layers of the packages."""
     install(session, "-e", ".[lint]")

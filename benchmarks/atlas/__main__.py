@@ -6,7 +6,7 @@ It goes on where it was stopped. Delete a file under --out to have that part don
 import argparse
 from pathlib import Path
 
-from benchmarks.atlas import survey
+from benchmarks.atlas import page, survey
 
 parser = argparse.ArgumentParser(prog="nox -s atlas --", description=__doc__)
 parser.add_argument("--out", type=Path, default=Path("build/atlas"), help="default: %(default)s")
@@ -16,3 +16,7 @@ args = parser.parse_args()
 
 releases = args.releases or survey.minor_releases()
 survey.survey(args.out, releases, args.cases)
+if args.releases or args.cases:
+    print(f"The checks are in {args.out}. Only a whole run writes the page.")
+elif unconfirmed := page.write(args.out, releases):
+    raise SystemExit(f"No reproducer confirms {len(unconfirmed)} entries of {page.PAGE}.")

@@ -52,10 +52,12 @@ def result_file(out, pair, case):
     return out / "checks" / "_".join(pair) / f"{case}.json"
 
 
+def in_both(old, new):
+    return [name for name, each in old["cases"].items() if runs(each) and runs(new["cases"][name])]
+
+
 def to_check(old, new):
-    """The cases that run in both releases, and whose digests differ."""
-    both = [n for n, each in old["cases"].items() if runs(each) and runs(new["cases"].get(n))]
-    return [name for name in both if not same_digest(old["cases"][name], new["cases"][name])]
+    return [n for n in in_both(old, new) if not same_digest(old["cases"][n], new["cases"][n])]
 
 
 def runs(digest):

@@ -19,6 +19,7 @@ from gpu_matrix.formats.explanation import Comparison, load_explanation
 from gpu_matrix.formats.history import History
 from gpu_matrix.formats.records import load_result, load_summary
 from gpu_matrix.formats.stored import load
+from gpu_matrix.formats.upgrade import load_check
 from gpu_matrix.matrix.file import load_matrix
 
 TESTS = Path(__file__).parents[1]
@@ -26,6 +27,8 @@ MODULES = [line.split() for line in Path(__file__).with_name("names.txt").read_t
 SELECTION = "--matrix --profile --only"
 LAUNCH = "--backend --require-gpu --data --out"
 FLAGS = {
+    "check": "--old --new --backend --out --timeout",
+    "bisect": "--old --new --backend --out --timeout",
     "run": f"{SELECTION} {LAUNCH} --resume --initial-weights",
     "list": f"{SELECTION} --format",
     "init": "",
@@ -90,6 +93,7 @@ FORMATS = {
     "gpu_matrix/report/history-1.json": lambda path: load(History, path).runs,
     "gpu_matrix/explain/fixtures/explanation-v1.json": lambda path: load_explanation(path).causes,
     "gpu_matrix/explain/fixtures/comparison-v1.json": lambda path: load(Comparison, path).sites,
+    "gpu_matrix/upgrade/fixtures/check-v1.json": lambda path: load_check(path).changes[0].boundary,
     "multi_gpu/callbacks/fixtures/checkpoint-v1.npz": read_checkpoint,
     "multi_gpu/callbacks/fixtures/checkpoint-v2.npz": read_checkpoint,
     "multi_gpu_bench/cell/fixtures/initial-weights-v1.npz": lambda path: np.load(path).files,

@@ -60,20 +60,18 @@ class Survey:
         if (is_new and len(self._fits) == MOST_CHECKED) or call.number > MOST_CALLS:
             self._not_compared.append(f"the calls of fit from number {call.number} on")
             self._finish()
-        before = {id(weight): np.array(weight) for weight in weights_so_far(call.model)}
+        before = {id(w): hash_arrays([w.numpy()]) for w in weights_so_far(call.model)}
         history = fit_briefly(call)
         if is_new:
-            # Weights that the first step made have been trained since, so they count as unequal.
-            drawn = [before.get(id(w)) for w in call.model.weights]
-            known = sorted(hash_arrays([value]) for value in drawn if value is not None)
-            self._fits.append(
-                {
-                    "number": call.number,
-                    "where": call.where,
-                    "drawn_sha256": hash_arrays(known) if len(known) == len(drawn) else None,
-                    **self._look_at_the_data_and_the_file(call),
-                }
-            )
+            fit: dict[str, Any] = {"number": call.number, "where": call.where}
+            self._fits.append(fit)
+            # Weights that only the first step makes have been trained since.
+            if all(id(weight) in before for weight in call.model.weights):
+                fit["drawn_sha256"] = hash_arrays(sorted(before.values()))
+            try:
+                fit |= self._look_at_the_data_and_the_file(call)
+            except Exception as error:  # it must not pass for a crash of the script
+                fit["saved"] = {"outcome": "not tried", "detail": f"of {error!r:.200}"}
         if not call.may_fit_again():
             self._finish()
         if self._leads:

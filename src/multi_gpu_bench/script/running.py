@@ -1,5 +1,6 @@
 """Runs a script as `python SCRIPT ARGUMENTS` would, with its calls of `fit` handed to us."""
 
+import functools
 import inspect
 import linecache
 import os
@@ -115,6 +116,7 @@ class Script:
     def _fit(self, on_fit: Callable[[FitCall], Any]) -> Callable[..., Any]:
         original = keras.Model.fit
 
+        @functools.wraps(original)
         def fit(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
             if self._in_fit:
                 return original(model, *args, **kwargs)

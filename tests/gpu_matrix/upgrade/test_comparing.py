@@ -95,7 +95,7 @@ def test_data_that_differs_in_one_row_is_found_and_hides_neither_a_layer_nor_the
 @pytest.mark.parametrize(("growth", "kind"), [("0", Kind.RANDOM_STREAM), ("1", Kind.COMPUTATION)])
 def test_another_draw_of_the_data_passes_and_another_distribution_does_not(check, growth, kind):
     (fit,) = check("other draws", growth).fits
-    assert [(c.source, c.kind) for c in fit.explanation.causes] == [("the input data", kind)], fit
+    assert [(c.source, c.kind) for c in fit.explanation.causes] == [("the input data", kind)]
     assert fit.saved.outcome == "same"
 
 
