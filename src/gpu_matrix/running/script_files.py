@@ -2,8 +2,10 @@
 
 import ast
 import functools
+import re
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,11 +16,14 @@ from gpu_matrix import assets
 from gpu_matrix.backends.base import Backend, Mount
 from gpu_matrix.backends.shield import SYSTEM_FOLDERS
 from gpu_matrix.errors import InputError
+from gpu_matrix.running.run_folder import CHECK, EARLIER
 from multi_gpu_bench.script.spec import ScriptSpec, contents
 
 MOST_FILES = 500_000
 _LONGEST_PATH = 300
 _NEVER_WHOLE = {*SYSTEM_FOLDERS, "opt", "var"}
+_SHARED_FOLDERS = {"/home", "/media", "/mnt", "/opt", "/srv", "/tmp", "/var", "/var/tmp"}
+_CELL_FOLDERS = {"alive", "input", "kernels", "log", "output"}  # a container's own
 
 
 @dataclass(frozen=True)
@@ -90,30 +95,20 @@ def find_files(
     check_script(script)
     script, folder, home = script.resolve(), folder.resolve(), Path.home().resolve()
 
-    def is_too_wide(path: Path) -> bool:
-        is_system = path.parts[1:2] and path.parts[1] in SYSTEM_FOLDERS
-        return bool(len(path.parts) < 3 or is_system or home.is_relative_to(path))
-
     words = [*(word.partition("=")[2] for word in arguments), *arguments, *_literals(script)]
-    named = [path for path in _paths(words, [folder, script.parent]) if not is_too_wide(path)]
+    named = [*_paths(words, [folder, script.parent])]
     repositories = (each for each in script.parents if (each / ".git").exists())
-    optional = [folder, *islice(repositories, 1), *import_paths]
     downloads = [home / ".keras" / name for name in ("datasets", "models")]
-    wanted = [
-        script.parent,
-        *also,
-        *named,
-        *downloads,
-        *(p for p in optional if not is_too_wide(p)),
-    ]
-    left_out = [out.resolve(), assets.cache_dir(), *([copy_to] if copy_to else [])]
-    if folder.is_relative_to(left_out[0]) or script.is_relative_to(left_out[0]):
-        left_out[0] = left_out[0] / "check"
+    optional = [folder, *islice(repositories, 1), *import_paths, *named]
+    wanted = [*_code(script), *also, *downloads, *filter(_is_the_users, optional)]
+    out, left_out = out.resolve(), [assets.cache_dir(), Path(tempfile.gettempdir())]
+    out_is_in_use = any(each.is_relative_to(out) for each in (folder, script, *named))
+    left_out += [out / CHECK, out / EARLIER] if out_is_in_use else [out]
     listed = functools.cache(lambda place: _listed(place, left_out))
     links = (
         each for place in _outermost(wanted) for each in listed(place)[1:] if each.is_symlink()
     )
-    wanted += [end for link in links if link.exists() and not is_too_wide(end := link.resolve())]
+    wanted += [end for link in links if link.exists() and _is_the_users(end := link.resolve())]
     mounts: dict[Path, Mount | None] = {}
     for number, place in enumerate(_outermost(wanted)):
         entries, source = listed(place), place
@@ -158,14 +153,30 @@ def _literals(script: Path) -> Iterator[str]:
 
 
 def _paths(words: Iterable[str], starts: Sequence[Path]) -> Iterator[Path]:
-    for word in words:
-        if word.startswith(("/", "~/", "..")) and len(word) < _LONGEST_PATH and word.isprintable():
-            fixed = word.partition("*")[0].partition("{")[0]
-            path = Path(fixed if fixed == word else fixed.rpartition("/")[0] or "/").expanduser()
-            with suppress(OSError):
-                for found in {(start / path).resolve() for start in starts}:
-                    if found.is_dir() or found.is_file() or path.is_absolute():
-                        yield found
+    """Those that exist, and absolute ones, which the script may be about to make."""
+    for word in {word for word in words if len(word) < _LONGEST_PATH and word.isprintable()}:
+        fixed = re.split(r"[*{]", word)[0]
+        with suppress(OSError, RuntimeError):
+            path = Path(fixed if fixed == word else fixed.rpartition("/")[0]).expanduser()
+            for found in {(start / path).resolve() for start in starts}:
+                if found.is_dir() or found.is_file() or re.fullmatch(r"/[\w./ -]+", str(path)):
+                    yield found
+
+
+def _is_shared(path: Path) -> bool:
+    """Such a folder holds far more than one project."""
+    return Path.home().resolve().is_relative_to(path) or str(path) in _SHARED_FOLDERS
+
+
+def _is_the_users(path: Path) -> bool:
+    return not _is_shared(path) and path.parts[1] not in {*SYSTEM_FOLDERS, *_CELL_FOLDERS}
+
+
+def _code(script: Path) -> list[Path]:
+    folder = script.parent
+    if not _is_shared(folder):
+        return [folder]
+    return [script, *folder.glob("*.py"), *(mark.parent for mark in folder.glob("*/__init__.py"))]
 
 
 def _outermost(paths: Iterable[Path]) -> list[Path]:

@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.02
 def hide_all_but(packages: Collection[str]) -> None:
     """An image also holds those of the image that it was built on."""
     for module, owners in metadata.packages_distributions().items():
-        names = {canonicalize_name(owner).removesuffix("-cpu") for owner in owners}
+        names = {canonicalize_name(each).replace("tensorflow-cpu", "tensorflow") for each in owners}
         if names.isdisjoint(packages) and module not in sys.modules:
             sys.modules[module] = None  # type: ignore[assignment]
 

@@ -67,6 +67,8 @@ class Mirror:
             self._add(source, target)
         elif source:
             target.mkdir(exist_ok=True)
+            if (source / ".git").is_dir():  # scripts ask git for their commit
+                (target / ".git").symlink_to(source / ".git")
             inner = [Path(each) for each in self._spec.left_out if place in Path(each).parents]
             for entry in contents(source, [source / each.relative_to(place) for each in inner]):
                 copy = Path(f"{target}{entry.path.removeprefix(str(source))}")

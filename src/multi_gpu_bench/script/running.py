@@ -77,7 +77,7 @@ class Script:
         return [
             module
             for module in list(sys.modules.values())
-            if type(module) is ModuleType and str(vars(module).get("__file__")).startswith(places)
+            if type(module) is ModuleType and f"{vars(module).get('__file__')}/".startswith(places)
         ]
 
     def run(self, on_fit: Callable[[FitCall], Any], seed: int = 0, draw: int = 0) -> None:

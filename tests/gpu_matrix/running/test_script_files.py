@@ -43,6 +43,22 @@ def test_the_hash_follows_the_inputs_but_not_the_results_or_the_matrix_file(find
     assert find().sha256(but=matrix) != before
 
 
+def test_of_a_home_folder_only_the_code_and_what_it_names_is_taken(find, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "project"))
+    for name in ("rows.csv", "diary.txt"):
+        (tmp_path / "project" / name).touch()
+    seen = {place.name for place, mount in find("rows.csv").mounts.items() if mount}
+    assert seen == {"train.py", "config.py", "rows.csv", "data"}
+
+
+def test_data_in_the_output_folder_stays_visible(find, tmp_path):
+    out = tmp_path / "project/artifacts"
+    out.mkdir()
+    (out / "rows.csv").touch()
+    assert str(out) in find().spec.left_out
+    assert str(out) not in find("artifacts/rows.csv").spec.left_out
+
+
 def test_a_folder_past_the_limit_is_refused(find, monkeypatch):
     monkeypatch.setattr(script_files, "MOST_FILES", 2)
     with pytest.raises(InputError, match="more than the limit of 2 files"):
