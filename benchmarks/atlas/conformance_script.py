@@ -7,6 +7,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+import more_models  # noqa: F401  (registers its cases)
 import numpy as np
 import tensorflow as tf
 from conformance.models import CASES, stock_layers
@@ -65,8 +66,8 @@ def as_tuples(data):
 
 
 def digest_all(output):
-    found = {}
-    for name, case in CASES.items():
+    found = json.loads(output.read_bytes())["cases"] if output.exists() else {}
+    for name, case in (each for each in CASES.items() if each[0] not in found):
         # Every layer gets one seed, however many others this release has drawn before it.
         with mock.patch.object(random, "randint", lambda *_: 7):
             try:

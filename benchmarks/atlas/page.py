@@ -71,8 +71,6 @@ def collect(out, releases):
 
 
 def _other(change):
-    if change.kind == "saved model":
-        return f"a saved model {change.source.partition(' saves ')[2]}"
     if change.kind == "crash":
         return "the model's script crashes"
     name = re.sub(r"^(layer|model) \S+ \((\w+)\).*", r"\2", change.source)

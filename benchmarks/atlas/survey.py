@@ -1,5 +1,6 @@
 """Checks each conformance model across each step from one minor release of Keras to the next."""
 
+import ast
 import json
 import shutil
 import time
@@ -24,6 +25,7 @@ from multi_gpu_common.files import write_atomically
 
 CONFORMANCE = Path(__file__).parents[2] / "tests" / "multi_gpu" / "conformance"
 SCRIPT = Path(__file__).with_name("conformance_script.py")
+MORE_MODELS = SCRIPT.with_name("more_models.py")
 OLDEST = Version("2.15")
 # The one TensorFlow that installs with every Keras 3, so that only Keras changes.
 TENSORFLOW_FOR_KERAS_3 = "2.16.2"
@@ -42,6 +44,15 @@ def environment(release):
     tensorflow = "2.15.1" if release.startswith("2.") else TENSORFLOW_FOR_KERAS_3
     wanted = requirements.read("atlas", [f"keras=={release}", f"tensorflow=={tensorflow}"], False)
     return resolving.resolve(wanted, cuda=False)
+
+
+@cache
+def case_names():
+    """From the source, as the models themselves need TensorFlow."""
+    files = [*CONFORMANCE.glob("models/*.py"), MORE_MODELS]
+    nodes = (node for file in files for node in ast.parse(file.read_bytes()).body)
+    functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
+    return {f.name for f in functions if any("case(" in ast.unparse(d) for d in f.decorator_list)}
 
 
 def digests_file(out, release):
@@ -75,6 +86,7 @@ def workshop(out):
     with scratch_for(out) as scratch, closing(Host(options, scratch)) as host:
         folder = scratch / "models"
         shutil.copytree(CONFORMANCE, folder / "conformance")
+        shutil.copy(MORE_MODELS, folder)
         script = Path(shutil.copy(SCRIPT, folder))
         files = script_files.find_files(script, [], folder, out, copy_to=None)
         yield Workshop(host, files, host.out / "logs", TASK_SECONDS)
@@ -93,9 +105,12 @@ def survey(out, releases, only=()):
 
 def _digests(shop, out, release):
     stored = digests_file(out, release)
-    if not stored.exists():
-        print(f"Keras {release}: running every model", flush=True)
+    known = json.loads(stored.read_bytes())["cases"] if stored.exists() else {}
+    if not known.keys() >= case_names():
+        print(f"Keras {release}: running the models", flush=True)
         written = shop.folder / stored.name
+        if known:
+            write_atomically(written, stored.read_bytes())
         with shop.worker(environment(release), release) as worker:
             script = worker.script(["--digests", str(written)])
             reply = worker.ask("survey", script=script, shared="digests", leads=True)
@@ -112,7 +127,7 @@ def _check(shop, out, pair, cases, hidden):
         for case in cases:
             started = time.monotonic()
             arguments = ["--case", case, f"--oldest-minor={oldest_minor}", "--hide", *hidden]
-            baseline = Baseline(old, case, arguments)
+            baseline = Baseline(old, case, arguments, saves=False)
             try:
                 check = baseline.compare(new)
             except GpuMatrixError as error:

@@ -40,7 +40,6 @@ class SurveyedFit(Record):
 class WorkerReply(Versioned):
     """Each kind of task fills in its own fields."""
 
-    keras: str = ""
     needs_tf_keras: bool = False
     crash: Crash | None = None  # of the script
     refusal: str | None = None  # why the script cannot be checked

@@ -19,6 +19,7 @@ from gpu_matrix.software.requirements import Wanted
 # What the code that runs in a cell imports, beside TensorFlow's own dependencies.
 _OUR_NEEDS = ("boltons", "filelock", "packaging")
 _OLDEST = Version(next(iter(SERIES)))
+_NEEDS_NUMPY_2 = Version("2.22")  # it says that NumPy 1.26 will do, and crashes with that
 _DRAWINGS = dict.fromkeys(map(ord, "×╰─▶│├"))  # around uv's messages
 
 
@@ -74,6 +75,14 @@ def resolve(wanted: Wanted, cuda: bool, kept: Sequence[str] = ()) -> Resolved:
 
 def lay_over(old: Resolved, new: Wanted) -> Resolved:
     """What `new` names changes. Any other package moves only if that cannot be had otherwise."""
+    found = _lay_over(old, new)
+    needs_numpy_2 = Version(str(found.version("tensorflow"))) >= _NEEDS_NUMPY_2
+    if needs_numpy_2 and str(found.version("numpy")).startswith("1.") and "numpy" not in new.names:
+        return _lay_over(old, replace(new, constraints=[*new.constraints, Requirement("numpy>=2")]))
+    return found
+
+
+def _lay_over(old: Resolved, new: Wanted) -> Resolved:
     named = {*new.names, *(each.name for each in new.constraints)}
     requirements = [Requirement(str(each)) for each in new.requirements]
     for requirement in requirements:

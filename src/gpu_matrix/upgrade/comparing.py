@@ -37,10 +37,12 @@ class Baseline:
         script: str,
         arguments: Sequence[str],
         tell: Callable[[str], None] = lambda _: None,
+        saves: bool = True,
     ) -> None:
         self.old = old
         self.folder = f"shared-{uuid.uuid4().hex[:8]}"  # inside the workers' own
         self._script, self._arguments, self._tell = script, list(arguments), tell
+        self._saves = saves
         self._recordings: dict[int, tuple[bool, WorkerReply]] = {}
 
     def ask(self, worker: Worker, role: str, **task: Any) -> WorkerReply:
@@ -49,7 +51,7 @@ class Baseline:
     @cached_property
     def survey(self) -> WorkerReply:
         self._tell(f"Running {self._script} in {OLD}")
-        reply = self.ask(self.old, "survey", leads=True)
+        reply = self.ask(self.old, "survey", leads=True, saves=self._saves)
         see = f"Its output is in {self.old.log}."
         if reply.refusal:
             raise InputError(f"{self._script} cannot be checked. {reply.refusal}")
@@ -72,14 +74,16 @@ class Baseline:
         old = self.survey
         tell: Callable[[str], None] = (lambda _: None) if quietly else self._tell
         tell(f"Running {self._script} in {NEW}")
+        if self.old.legacy_keras and "tf-keras" in new.resolved.pins:
+            new.use_tf_keras()
         theirs = self.ask(new, "survey", leads=False)
         if theirs.refusal:
             raise InputError(f"{self._script} cannot be checked in {NEW}. {theirs.refusal}")
         check = UpgradeCheck(
             script=self._script,
             arguments=self._arguments,
-            old=_label(self.old, old),
-            new=_label(new, theirs),
+            old=_label(self.old),
+            new=_label(new),
             packages=self.old.resolved.changes_to(new.resolved),
             on_cpu=not new.resolved.cuda,
             notes=list(dict.fromkeys(old.notes)),
@@ -97,7 +101,9 @@ class Baseline:
                 tell(f"Replaying the call of fit at {fit.where}")
                 self._replay(new, fit, other, checked)
             check.changes += _changes_in(checked, other.data_difference)
-        check.changes += _changes_in_the_course(old, theirs)
+        if course := list(_changes_in_the_course(old, theirs)):
+            check.changes += course
+            check.notes.append(f"The script's output in {NEW} is in {new.log}.")
         return check
 
     def _replay(self, new: Worker, fit: SurveyedFit, other: SurveyedFit, into: CheckedFit) -> None:
@@ -126,11 +132,10 @@ class Baseline:
         return self._recordings[number][1]
 
 
-def _label(worker: Worker, survey: WorkerReply) -> str:
+def _label(worker: Worker) -> str:
     version = worker.resolved.version
-    return (
-        f"{survey.keras or 'Keras ' + str(version('keras'))} on TensorFlow {version('tensorflow')}"
-    )
+    name = "tf-keras" if worker.legacy_keras else "Keras"
+    return f"{name} {version(name.lower())} on TensorFlow {version('tensorflow')}"
 
 
 def _stops(crash: Crash) -> str:

@@ -63,10 +63,14 @@ class Worker:
         self.send(role, **task)
         reply = self.receive()
         if reply.needs_tf_keras and not self.legacy_keras:
-            self.legacy_keras = True
-            self._start()
+            self.use_tf_keras()
             return self.ask(role, **task)
         return reply
+
+    def use_tf_keras(self) -> None:
+        if not self.legacy_keras:
+            self.legacy_keras = True
+            self._start()
 
     def send(self, role: str, **task: Any) -> None:
         if self._is_stuck:

@@ -29,11 +29,6 @@ _STRATEGIES = ("MirroredStrategy", "OneDeviceStrategy", "MultiWorkerMirroredStra
 _KERAS_HOME = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras")
 
 
-def keras_release() -> str:
-    """Such as "Keras 3.16.0" or "tf-keras 2.22.0"."""
-    return f"{'tf-keras' if keras.__name__ == 'tf_keras' else 'Keras'} {keras.__version__}"
-
-
 def could_be_legacy() -> bool:
     """Whether TF_USE_LEGACY_KERAS would have given this process another `tf.keras`."""
     return keras.__name__ != "tf_keras"

@@ -3,6 +3,7 @@
 import itertools
 import json
 import multiprocessing
+import signal
 import sys
 import tempfile
 import time
@@ -41,8 +42,13 @@ def serve(inbox: Path) -> None:
             child.start()
             child.join()
         if not reply.exists():
-            crash = {"error": f"its process ending with code {child.exitcode}"}
-            write_atomically(reply, json.dumps({"schema": 1, "crash": crash}))
+            write_atomically(reply, json.dumps({"schema": 1, **_sudden_end(child.exitcode or 0)}))
+
+
+def _sudden_end(code: int) -> dict[str, object]:
+    if code == -signal.SIGKILL:
+        return {"error": "Its process was killed, probably for lack of memory."}
+    return {"crash": {"error": signal.Signals(-code).name if code < 0 else f"exit code {code}"}}
 
 
 if __name__ == "__main__":

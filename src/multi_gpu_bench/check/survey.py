@@ -42,11 +42,13 @@ class Survey:
         spec: ScriptSpec,
         shared: Path,
         leads: bool,
+        saves: bool,
         reply: dict[str, Any],
         finish: Callable[[], NoReturn],
     ) -> None:
         self._script = Script(spec)
         self._shared, self._leads, self._finish = shared, leads, finish
+        self._saves = saves
         self._fits: list[dict[str, Any]] = []
         self._seen: list[tuple[Any, ...]] = []
         reply.update(fits=self._fits, notes=self._script.notes, not_compared=[])
@@ -96,7 +98,7 @@ class Survey:
         if self._leads:
             folder.mkdir(exist_ok=True)
             (folder / "sums.json").write_text(json.dumps(sums))
-            return {"saved": saved_models.save(call, folder, objects)}
+            return {"saved": saved_models.save(call, folder, objects)} if self._saves else {}
         if not folder.exists():
             return {}
         theirs = json.loads((folder / "sums.json").read_bytes())

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import multi_gpu
-from multi_gpu.compat import keras, scripts
+from multi_gpu.compat import keras
 from multi_gpu_bench.cell.determinism import naming_refused_ops
 from multi_gpu_bench.cell.spec import CellError
 from multi_gpu_bench.check import reproducers
@@ -32,7 +32,7 @@ _SEEDS = 4
 
 def do(task: dict[str, Any], reply_file: Path, scratch: str) -> NoReturn:
     tempfile.tempdir = os.environ["TMPDIR"] = scratch
-    reply: dict[str, Any] = {"schema": storage.SCHEMA_VERSION, "keras": scripts.keras_release()}
+    reply: dict[str, Any] = {"schema": storage.SCHEMA_VERSION}
 
     def finish() -> NoReturn:
         """At once: the script is stopped where it is, and none of its threads is waited for."""
@@ -65,7 +65,11 @@ def do(task: dict[str, Any], reply_file: Path, scratch: str) -> NoReturn:
     spec, shared = ScriptSpec(**task["script"]), Path(task["shared"]).resolve()
     shared.mkdir(exist_ok=True)
     if role == "survey":
-        guarded(lambda: Survey(spec, shared, task["leads"], reply, finish).run())
+        guarded(
+            lambda: Survey(
+                spec, shared, task["leads"], task.get("saves", True), reply, finish
+            ).run()
+        )
 
     def at_the_call(arrival: Arrival) -> NoReturn:
         guarded(lambda: reply.update(_play(task, arrival, shared / f"recording-{task['call']}")))

@@ -7,7 +7,12 @@ import pytest
 from gpu_matrix.software import requirements, resolving
 
 RELEASES = {
-    "tensorflow": {"2.14.0": [], "2.18.0": ["keras>=3.5", "numpy<2"], "2.20.0": ["keras>=3.10"]},
+    "tensorflow": {
+        "2.14.0": [],
+        "2.18.0": ["keras>=3.5", "numpy<2"],
+        "2.20.0": ["keras>=3.10"],
+        "2.22.0": ["keras>=3.12"],
+    },
     "keras": {"3.8.0": ["numpy"], "3.9.0rc1": [], "3.9.0": ["numpy"], "3.12.0": ["numpy"]},
     "numpy": {"1.25.0": [], "1.26.0": [], "2.1.0": []},
     "boltons": {"1": []},
@@ -56,6 +61,11 @@ def test_a_pin_gives_way_only_where_it_must(index):
         "keras": ("3.8.0", "3.12.0"),
         "tensorflow": ("2.18.0", "2.20.0"),
     }
+
+
+def test_numpy_1_is_not_kept_for_a_tensorflow_that_crashes_with_it(index):
+    found = changes(index, ["tensorflow==2.18.0"], ["tensorflow==2.22.0"])
+    assert found["numpy"] == ("1.26.0", "2.1.0")
 
 
 @pytest.mark.parametrize(

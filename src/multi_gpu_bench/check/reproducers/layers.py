@@ -29,7 +29,7 @@ print(f"penalty: {{float(sum(layer.losses)):.6g}}")
 """
 _STATE = """
 forward({inputs}, training=True)
-state = [np.ravel(weight) for weight in layer.non_trainable_weights]
+state = [np.ravel(weight.numpy()) for weight in layer.non_trainable_weights]
 show("state after one more batch", np.sort(np.concatenate(state)))
 """
 _DRAWS = """
@@ -68,7 +68,7 @@ def initial_weights(call: LayerCall) -> str:
     loop = f"""{built.definitions}
 {built.calls("x", "")[-1]}
 for weight in layer.weights:
-    sizes.setdefault(tuple(weight.shape), []).append(np.abs(np.asarray(weight)).mean())"""
+    sizes.setdefault(tuple(weight.shape), []).append(np.abs(weight.numpy()).mean())"""
     return f"""{built.data}
 sizes = {{}}
 for _ in range(50):
