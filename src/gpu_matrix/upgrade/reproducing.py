@@ -29,12 +29,18 @@ def find_reproducers(baseline: Baseline, changes: Sequence[Change], a: Worker, b
 
 
 def _confirmed(sources: Sequence[str], a: Worker, b: Worker) -> Iterator[Reproducer]:
-    for source in sources:
+    def printed(source: str, *seeds: int) -> tuple[list[str], list[str]]:
         for worker in (a, b):
-            worker.send("print", source=source)
-        old, new = a.receive().printed, b.receive().printed
+            worker.send("print", source=source, seeds=seeds)
+        return a.receive().printed, b.receive().printed
+
+    for source in sources:
         least = _LEAST_IN_HALF_PRECISION if "float16" in source else _LEAST_DIFFERENCE
-        if old and new and prints_other_values(old, new, least):
+        old, new = printed(source, 0)
+        if not prints_other_values(old, new, least):
+            continue
+        more_old, more_new = printed(source, 1, 2, 3)
+        if more_old and more_new and prints_other_values(old + more_old, new + more_new, least):
             yield Reproducer(source=source, old_output=old[0], new_output=new[0])
 
 

@@ -27,8 +27,6 @@ from multi_gpu_bench.script.running import CrashError, NeedsTfKeras
 from multi_gpu_bench.script.spec import ScriptError, ScriptSpec
 from multi_gpu_common.files import write_atomically
 
-_SEEDS = 4
-
 
 def do(task: dict[str, Any], reply_file: Path, scratch: str) -> NoReturn:
     tempfile.tempdir = os.environ["TMPDIR"] = scratch
@@ -60,7 +58,7 @@ def do(task: dict[str, Any], reply_file: Path, scratch: str) -> NoReturn:
     role = task["role"]
     print(f"--- {role}", flush=True)
     if role == "print":
-        guarded(lambda: reply.update(printed=_printed(task["source"])))
+        guarded(lambda: reply.update(printed=_printed(task["source"], task["seeds"])))
     multi_gpu.make_reproducible()
     spec, shared = ScriptSpec(**task["script"]), Path(task["shared"]).resolve()
     shared.mkdir(exist_ok=True)
@@ -90,10 +88,10 @@ def _play(task: dict[str, Any], arrival: Arrival, recording: Path) -> dict[str, 
     return {"comparison": json.loads((recording / storage.COMPARISON_FILE).read_bytes())}
 
 
-def _printed(source: str) -> list[str]:
-    """What a reproducer prints as it is, and then with other seeds if those matter."""
+def _printed(source: str, seeds: list[int]) -> list[str]:
+    """What a reproducer prints under each seed, unless the first two show that none matters."""
     outputs: list[str] = []
-    for seed in range(_SEEDS):
+    for seed in seeds:
         keras.backend.clear_session()
         reseeded = source.replace(reproducers.SEEDING.format(0), reproducers.SEEDING.format(seed))
         with redirect_stdout(io.StringIO()) as output:

@@ -50,7 +50,7 @@ def _bodies(
     model = arrival.call.model
     for entry in (entry for entry in inventory.layers if entry.label == maker):
         for call in (call for call in calls if call.layer is entry.layer):
-            yield from layers.candidates(call, cause["stage"])
+            yield from layers.candidates(call, cause["stage"], cause.get("detail") or "")
     for label, optimizer in inventory.optimizers.values():
         if label == maker:
             yield from training.for_optimizer(optimizer)

@@ -33,11 +33,11 @@ state = [np.ravel(weight.numpy()) for weight in layer.non_trainable_weights]
 show("state after one more batch", np.sort(np.concatenate(state)))
 """
 _DRAWS = """
-draws = np.array([forward({inputs}, training=True) for _ in range(300)], "float64")
+draws = np.array([forward({inputs}, training=True) for _ in range(100)], "float64")
 unchanged = np.isclose(draws, forward({inputs}, training=False))
-print(f"over 300 calls: mean {{draws.mean():.4g}}, deviation {{draws.std(axis=0).mean():.4g}}")
+print(f"over 100 calls: mean {{draws.mean():.4g}}, deviation {{draws.std(axis=0).mean():.4g}}")
 print(f"share of values that training leaves as they are: {{unchanged.mean():.4g}}")
-rows = unchanged.reshape(300, {rows}, -1).all(axis=2)
+rows = unchanged.reshape(100, {rows}, -1).all(axis=2)
 print(f"share of such rows: {{rows.mean():.4g}}")
 apart = np.abs(np.diff(draws - draws.mean(axis=0), axis=1)).mean()
 print(f"difference between the noise of two rows: {{apart:.4g}}")
@@ -54,12 +54,15 @@ show("change of the weights", np.sort(np.concatenate([[0], *changes])))
 """
 
 
-def candidates(call: LayerCall, stage: str) -> Iterator[str]:
-    observations = {Stage.LOSS: [_PENALTY], Stage.STATE: [_STATE], Stage.LAYER: [_OUTPUT, _DRAWS]}
-    for chain in _chains(call):
+def candidates(call: LayerCall, stage: str, detail: str) -> Iterator[str]:
+    """`detail` is the cause's. Only where both draw the same numbers does a fixed seed show more."""
+    observations = {Stage.LOSS: [_PENALTY], Stage.STATE: [_STATE], Stage.LAYER: [_OUTPUT]}
+    for at, chain in enumerate(_chains(call)):
         with suppress(NotStockError):
-            built = _Chain(chain)
+            built = _Chain(chain, seeded="same random numbers" in detail)
             yield from map(built.called_directly, observations.get(Stage(stage), []))
+            if "random" in detail and not at:
+                yield _Chain(chain).called_directly(_DRAWS)
             yield built.as_a_model()
 
 
@@ -89,7 +92,7 @@ def _chains(call: LayerCall) -> Iterator[list[LayerCall]]:
 class _Chain:
     """Each layer's first input is the output of the one before. All others are made up."""
 
-    def __init__(self, calls: list[LayerCall]) -> None:
+    def __init__(self, calls: list[LayerCall], seeded: bool = False) -> None:
         self._calls = calls
         self._layers = [*(f"before_{at}" for at in range(1, len(calls))), "layer"]
         readers = {slot: call for at, call in enumerate(calls) for slot in call.slots[bool(at) :]}
@@ -100,7 +103,7 @@ class _Chain:
             _made_up(name, slot, readers[slot].layer) for slot, name in self._inputs.items()
         )
         self.definitions = "\n".join(
-            f"{name} = {constructor(call.layer)}"
+            f"{name} = {constructor(call.layer, seeded=seeded)}"
             for name, call in zip(self._layers, calls, strict=True)
         )
 

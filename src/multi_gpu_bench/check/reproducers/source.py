@@ -49,7 +49,7 @@ def script(body: str, as_tf_keras: bool) -> str:
     )
 
 
-def constructor(thing: Any, outermost: bool = True) -> str:
+def constructor(thing: Any, outermost: bool = True, seeded: bool = False) -> str:
     """Such as `keras.layers.Dense(units=3)`, with only the arguments that are not the defaults."""
     kind = type(thing)
     module = _module_of(kind.__name__, kind)
@@ -68,6 +68,7 @@ def constructor(thing: Any, outermost: bool = True) -> str:
         except NotStockError:
             if name in required:
                 raise
+    arguments += ["seed=1"] * (seeded and "seed" in config)
     if isinstance(thing, keras.layers.Layer) and "float16" in scripts.policy_name(thing):
         arguments.append(f"dtype={literal(scripts.policy_name(thing))}")
     name = f"keras.{module}.{kind.__name__}"
