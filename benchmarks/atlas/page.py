@@ -27,6 +27,8 @@ def part_of(change, stock):
     if change.source.startswith("initializer "):
         return "initializer", change.source.split()[1]
     names = [name for name in re.findall(r"\((\w+)\)", change.source) if name in stock]
+    if change.reproducer:  # it settles which of several it is
+        names = [n for n in names if f".{n}(" in change.reproducer.source] or names
     kind = "layer" if change.source.startswith("layer ") else "optimizer"
     return (kind, " or ".join(dict.fromkeys(names))) if names else None
 

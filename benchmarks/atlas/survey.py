@@ -98,7 +98,7 @@ def survey(out, releases, only=()):
         digests = {release: _digests(shop, out, release) for release in releases}
         for pair in reversed(list(pairwise(releases))):
             old, new = (digests[release] for release in pair)
-            cases = [case for case in to_check(old, new) if not only or case in only]
+            cases = [case for case in to_check(old, new)[::-1] if not only or case in only]
             if cases := [case for case in cases if not result_file(out, pair, case).exists()]:
                 _check(shop, out, pair, cases, sorted({*old["parts"]} ^ {*new["parts"]}))
 

@@ -60,6 +60,8 @@ def read(flag: str, given: Sequence[str], cuda: bool) -> Wanted:
         earlier, reader.wanted.requirements = reader.wanted.requirements, []
         path = Path(text)
         if os.path.isfile(path):  # noqa: PTH113 (a long requirement is no error)
+            if not any(_lines(path, flag)):
+                raise InputError(f"{flag}: {text} names no requirement.")
             reader.read_file(path, flag)
         elif re.fullmatch(r"[^=<>@]*(\.(txt|in|lock|pip|toml|ya?ml)|[/\\][^=<>@]*)", text):
             raise InputError(f"{flag}: there is no requirements file {text}.")

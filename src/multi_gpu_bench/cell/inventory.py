@@ -19,6 +19,10 @@ class LayerEntry:
     layer: Any
     label: str
 
+    @property
+    def is_unpaired(self) -> bool:
+        return self.facts.key.startswith(_UNPAIRED)
+
 
 @dataclass(frozen=True)
 class VariableEntry:

@@ -107,6 +107,11 @@ class Hooks:
                 self._callers.pop()
 
             outputs = Site(f"{key} output", Stage.LAYER, f"output of {name}", [entry.label])
+            # What a layer of this cell alone has done shows only after the next one.
+            fed_by = [trace.unpaired_makers(tensor) for tensor in tf.nest.flatten((args, named))]
+            outputs.makers[:0] = dict.fromkeys(label for labels in fed_by for label in labels)
+            if entry.is_unpaired:
+                trace.note_unpaired(tf.nest.flatten(result), outputs.makers)
             outputs.self_contained = len(trace.probes) == probes_before
             outputs.masked = any(m is not None for m in tf.nest.flatten(kwargs.get("mask")))
             result = _intercept_all(trace, outputs, result, caller)

@@ -93,6 +93,7 @@ class Trace:
     # Holding each probed tensor keeps its id from reuse.
     _readers: dict[int, tuple[tf.Tensor, _Readers]] = field(default_factory=dict)
     activity: Activity = Activity.TRAIN
+    _unpaired: dict[int, tuple[object, list[str]]] = field(default_factory=dict)
 
     def is_current(self) -> bool:
         """False inside a loop or a branch, where a site has no one value a step."""
@@ -114,6 +115,15 @@ class Trace:
             readers = self._readers[id(tensor)][1]
             readers.layers.append(reader)
             readers.enclosing += callers
+
+    def note_unpaired(self, tensors: Sequence[object], makers: list[str]) -> None:
+        """These come from layers that the recording cell does not have."""
+        self._unpaired |= {
+            id(each): (each, makers) for each in tensors if not self.has_probed(each)
+        }
+
+    def unpaired_makers(self, tensor: object) -> list[str]:
+        return self._unpaired.get(id(tensor), (None, []))[1]
 
     def exchange(self, site: Site, tensor: Any) -> Any:
         """Probe a value that no gradient flows through."""

@@ -74,10 +74,11 @@ def test_what_no_index_has_is_never_dropped_in_silence():
     [
         ("numpy\nkeras=3.8.0", r"line 2: 'keras=3.8.0' is not .* Did you mean keras==3.8.0\?"),
         ("-r absent.txt", "line 1: cannot read absent.txt"),
+        ("# pip freeze failed", "names no requirement"),
         ("--upgrade", "--upgrade is not an option"),
         (b"#" * (requirements.MAX_BYTES + 1), "larger than the limit"),
     ],
-    ids=["one equals sign", "missing file", "option", "too large"],
+    ids=["one equals sign", "missing file", "empty", "option", "too large"],
 )
 def test_a_mistake_is_named_with_its_line(content, message):
     with pytest.raises(InputError, match=message):

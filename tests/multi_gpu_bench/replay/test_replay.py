@@ -346,3 +346,8 @@ def test_another_raw_stream_in_a_wrapped_model_is_only_a_stream(replay):
         of(lambda: classifier(RawNoise(1))), of(lambda: classifier(RawNoise(50)), wrap=_wrap)
     )
     assert where(found) == [(Kind.RANDOM_STREAM, 1, "layer output", "layer noise (RawNoise)")]
+
+
+def test_a_layer_that_only_the_second_cell_has_shares_the_blame_of_the_next(replay):
+    found = replay(lambda: subject(classifier), lambda: subject(lambda: classifier(Scale(1.01))))
+    assert found.causes[0].source == "layer scale (Scale) or layer head (Dense)"

@@ -55,7 +55,7 @@ show("change of the weights", np.sort(np.concatenate([[0], *changes])))
 
 
 def candidates(call: LayerCall, stage: str, detail: str) -> Iterator[str]:
-    """`detail` is the cause's. Only where both draw the same numbers does a fixed seed show more."""
+    """`detail` is the cause's. A fixed seed helps only where both draw the same numbers."""
     observations = {Stage.LOSS: [_PENALTY], Stage.STATE: [_STATE], Stage.LAYER: [_OUTPUT]}
     for at, chain in enumerate(_chains(call)):
         with suppress(NotStockError):
@@ -63,6 +63,7 @@ def candidates(call: LayerCall, stage: str, detail: str) -> Iterator[str]:
             yield from map(built.called_directly, observations.get(Stage(stage), []))
             if "random" in detail and not at:
                 yield _Chain(chain).called_directly(_DRAWS)
+                yield _Chain(chain).called_in_a_model(_DRAWS)
             yield built.as_a_model()
 
 
@@ -133,22 +134,33 @@ class _Chain:
             f"{weights * has_weights}{observation.lstrip().format(inputs=inputs, rows=_ROWS)}"
         )
 
+    def called_in_a_model(self, observation: str) -> str:
+        inputs = ", ".join(self._inputs.values())
+        forward = (
+            f"def forward({inputs}, training):\n    return model([{inputs}], training=training)"
+        )
+        seen = observation.format(inputs=inputs, rows=_ROWS)
+        return f"{self._model(with_front=False)}\n\n{forward}\n\n{seen}"
+
     def as_a_model(self) -> str:
+        return self._model(with_front=True) + _STEP.format(inputs=", ".join(self._inputs.values()))
+
+    def _model(self, with_front: bool) -> str:
         """A trainable layer in front shows the gradient that reaches the input."""
         lines = []
         for slot, name in self._inputs.items():
             shape, dtype = (_ROWS, *slot.shape[1:]), _dtype(slot)
             lines.append(f'{name}_in = keras.Input(batch_shape={shape}, dtype="{dtype}")')
             front = f"keras.layers.Dense({shape[-1]}, use_bias=False)({name}_in)"
-            is_dense = slot.dtype.is_floating and len(shape) > 1
+            is_dense = with_front and slot.dtype.is_floating and len(shape) > 1
             lines.append(f"from_{name} = {front if is_dense else f'{name}_in'}")
         placeholders = ", ".join(f"{name}_in" for name in self._inputs.values())
-        lines += [*self.calls("y", "", "from_"), f"model = keras.Model([{placeholders}], y)"]
-        return (
-            "\n".join([self.data, self.definitions, *lines])
-            + _SAME_WEIGHTS.format(owner="model.trainable_weights")
-            + _STEP.format(inputs=", ".join(self._inputs.values()))
-        )
+        lines += [
+            *self.calls("y", "", "from_"),
+            f"model = keras.Model([{placeholders}], keras.layers.Identity()(y))",
+        ]
+        weights = _SAME_WEIGHTS.format(owner="model.trainable_weights")
+        return "\n".join([self.data, self.definitions, *lines]) + weights
 
 
 def _is_masked(slot: Slot) -> bool:

@@ -95,7 +95,7 @@ def _for_function(function: Any, truth: Any, output: Any, is_loss: bool) -> Iter
     masked = "inputs"
     if scripts.has_mask(output):
         data, masked = f"{data}y_pred[::2, -1] = 0  # padding\n", "keras.layers.Masking()(inputs)"
-    arguments = "function" if is_loss else "lambda _, y: 0 * y, metrics=[function]"
+    arguments = "function" if is_loss else "lambda _, y: 0 * y[..., 0], weighted_metrics=[function]"
     for scale in ("", "y_pred *= 20  # far into saturation\n"):
         yield f"{data}{scale}function = {made}" + _COMPILED.format(
             activation=literal(activation), masked=masked, arguments=arguments
