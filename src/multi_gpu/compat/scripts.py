@@ -96,7 +96,8 @@ def has_mask(tensor: Any) -> bool:
 
 def compiled_metrics(model: keras.Model) -> list[keras.metrics.Metric]:
     """Keras 3 keeps them inside one metric of its own."""
-    return [inner for each in model.metrics for inner in getattr(each, "metrics", None) or [each]]
+    groups = (group for each in model.metrics for group in getattr(each, "_flat_metrics", [each]))
+    return [metric for group in groups if group for metric in getattr(group, "metrics", [group])]
 
 
 def policy_name(layer: Layer) -> str:

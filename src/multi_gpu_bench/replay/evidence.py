@@ -135,14 +135,28 @@ class Evidence:
     def is_known_to_differ(self, site: Site) -> bool:
         return self._sites[site.key].first_difference is not None and not self.is_random(site)
 
+    def _misfed(self) -> dict[str, str]:
+        """A recorded value of another shape cannot stand in, so its readers are not to blame.
+
+        By each such layer: the one that first changed the shape.
+        """
+        origins: dict[str, str] = {}
+        for seen in self._sites.values():
+            for read in (self._sites[key] for key in seen.site.inputs if key in self._sites):
+                if not read.comparable:
+                    maker = " or ".join(read.site.makers)
+                    origins.setdefault(seen.site.makers[-1], origins.get(maker, maker))
+        return origins
+
     def report(self) -> list[dict[str, Any]]:
+        origins = self._misfed()
         return [
             {
                 "key": seen.site.key,
                 "stage": seen.site.stage,
                 "label": seen.site.label,
                 "makers": seen.site.makers,
-                "others": seen.site.others,
+                "others": seen.site.others + [origins[m] for m in seen.site.makers if m in origins],
                 "random": seen.random,
                 "first_rounding": seen.first_rounding and asdict(seen.first_rounding),
                 "first_difference": seen.first_difference and asdict(seen.first_difference),

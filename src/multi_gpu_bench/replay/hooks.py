@@ -112,6 +112,7 @@ class Hooks:
             outputs.makers[:0] = dict.fromkeys(label for labels in fed_by for label in labels)
             if entry.is_unpaired:
                 trace.note_unpaired(tf.nest.flatten(result), outputs.makers)
+            outputs.inputs = trace.keys_of(tf.nest.flatten((args, named)))
             outputs.self_contained = len(trace.probes) == probes_before
             outputs.masked = any(m is not None for m in tf.nest.flatten(kwargs.get("mask")))
             result = _intercept_all(trace, outputs, result, caller)

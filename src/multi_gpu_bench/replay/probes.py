@@ -74,6 +74,7 @@ class _Readers:
 
     enclosing: list[str]
     layers: list[str] = field(default_factory=list)
+    key: str = ""  # of the tensor's site
 
     def innermost(self) -> list[str]:
         inner = [layer for layer in dict.fromkeys(self.layers) if layer not in self.enclosing]
@@ -110,6 +111,9 @@ class Trace:
     def has_probed(self, tensor: object) -> bool:
         return id(tensor) in self._readers
 
+    def keys_of(self, tensors: Sequence[object]) -> list[str]:
+        return [self._readers[id(each)][1].key for each in tensors if self.has_probed(each)]
+
     def note_reader(self, tensor: object, reader: str, callers: Sequence[str] = ()) -> None:
         if self.has_probed(tensor):
             readers = self._readers[id(tensor)][1]
@@ -144,7 +148,7 @@ class Trace:
         """
         if not (is_plain(tensor) and self.is_current() and self.wants(site.key)):
             return tensor
-        readers = _Readers([scope])
+        readers = _Readers([scope], key=self.activity.key_prefix + site.key)
         riders = calls.riders(tensor, in_graph=True)
         result = self._bridge(site, tensor, readers)
         # A cross-entropy loss goes around a softmax, and must still do so.

@@ -64,6 +64,7 @@ class Site:
     sparse: bool = False  # a gradient that the optimizer gets as slices
     of_weight: bool = False  # a weight's gradient: a sum over the whole batch
     masked: bool = False  # the output of a layer that was given a mask
+    inputs: list[str] = field(default_factory=list)  # of a layer's output: the keys of what it read
 
 
 class ReplayError(Exception):

@@ -351,3 +351,13 @@ def test_another_raw_stream_in_a_wrapped_model_is_only_a_stream(replay):
 def test_a_layer_that_only_the_second_cell_has_shares_the_blame_of_the_next(replay):
     found = replay(lambda: subject(classifier), lambda: subject(lambda: classifier(Scale(1.01))))
     assert found.causes[0].source == "layer scale (Scale) or layer head (Dense)"
+
+
+def test_an_output_of_another_shape_is_not_blamed_on_the_layers_after_it(replay):
+    def cropping(amount):
+        crop = layers.Cropping1D(amount, name="crop")
+        after = layers.Dense(2), layers.Rescaling(2.0), layers.GlobalAveragePooling1D()
+        return lambda: subject(lambda: classifier(layers.Reshape((8, 4)), crop, *after))
+
+    found = replay(cropping(1), cropping(2))
+    assert [cause.source for cause in found.causes] == ["layer crop (Cropping1D)"]

@@ -13,6 +13,7 @@ from multi_gpu_bench.check.reproducers.calls import LayerCall, observe_calls
 from multi_gpu_bench.check.reproducers.source import SEEDING, NotStockError, script
 from multi_gpu_bench.check.subjects import Arrival
 from multi_gpu_bench.replay.sites import LOSS
+from multi_gpu_bench.replay.stepper import build_weights
 from multi_gpu_bench.script import data
 
 __all__ = ["SEEDING", "suggest"]
@@ -26,8 +27,11 @@ def suggest(
     """For each cause, the candidates from the simplest on."""
     model = arrival.call.model
     batch = arrival.batches(data.sources(arrival.call, seed=0)[0])[0]
-    calls = observe_calls(model, batch)
+    build_weights(model, batch)
     inventory = Inventory(model)
+    sources = {maker for cause in causes for maker in cause["source"].split(" or ")}
+    blamed = [each.layer for each in inventory.layers if each.label in sources]
+    calls = observe_calls(model, batch, blamed)
     found = []
     for cause in causes:
         bodies: list[str] = []

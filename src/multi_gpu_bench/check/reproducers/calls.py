@@ -1,5 +1,6 @@
 """How a training step calls each layer: the shapes, the options, and which layer fed it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,6 @@ import tensorflow as tf
 
 from multi_gpu.compat import keras, probing, scripts
 from multi_gpu.compat.types import Layer, Nest
-from multi_gpu_bench.replay.stepper import build_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +35,8 @@ class LayerCall:
         return list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Slot)))
 
 
-def observe_calls(model: keras.Model, batch: Nest) -> list[LayerCall]:
-    build_weights(model, batch)
+def observe_calls(model: keras.Model, batch: Nest, blamed: Sequence[Layer]) -> list[LayerCall]:
+    """A `blamed` layer feeds no other, or its own difference would pass for that one's."""
     calls: list[LayerCall] = []
     makers: dict[int, tuple[tf.Tensor, LayerCall]] = {}
     original = keras.layers.Layer.__call__
@@ -58,7 +58,8 @@ def observe_calls(model: keras.Model, batch: Nest) -> list[LayerCall]:
         if probing.is_stock(layer) and not isinstance(layer, keras.Model):
             calls.append(LayerCall(layer, given[0], given[1], tf.nest.is_nested(outputs)))
             first = tf.nest.flatten(outputs)[0]
-            makers[id(first)] = first, calls[-1]
+            if not any(layer is each for each in blamed):
+                makers[id(first)] = first, calls[-1]
         return outputs
 
     # Eagerly, so that every size is known. What a step cannot do that way stays unobserved.
