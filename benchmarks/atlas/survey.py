@@ -47,9 +47,9 @@ def environment(release):
 
 
 @cache
-def case_names():
+def case_names(module="*"):
     """From the source, as the models themselves need TensorFlow."""
-    files = [*CONFORMANCE.glob("models/*.py"), MORE_MODELS]
+    files = [*CONFORMANCE.glob(f"models/{module}.py"), MORE_MODELS]
     nodes = (node for file in files for node in ast.parse(file.read_bytes()).body)
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
     return {f.name for f in functions if any("case(" in ast.unparse(d) for d in f.decorator_list)}
@@ -127,14 +127,17 @@ def _check(shop, out, pair, cases, hidden):
         for case in cases:
             started = time.monotonic()
             arguments = ["--case", case, f"--oldest-minor={oldest_minor}", "--hide", *hidden]
-            baseline = Baseline(old, case, arguments, saves=False)
+            # Keras 2 draws other numbers for every weight. The other models add no initializer.
+            initializers = pair[0] >= "3" or case in case_names("stock_layers")
+            baseline = Baseline(old, case, arguments, saves=False, initializers=initializers)
             try:
                 check = baseline.compare(new)
             except GpuMatrixError as error:
                 write_atomically(result_file(out, pair, case), json.dumps({"error": str(error)}))
                 print(f"{' -> '.join(pair)} {case}: {error}", flush=True)
                 continue
-            find_reproducers(baseline, check.changes, old, new)
+            entries = [each for each in check.changes if not each.source.startswith("metric ")]
+            find_reproducers(baseline, entries, old, new)
             save(check, result_file(out, pair, case))
             shutil.rmtree(shop.folder / baseline.folder)
             found = [f"{each.source}{'' if each.reproducer else ' (?)'}" for each in check.changes]

@@ -38,11 +38,12 @@ class Baseline:
         arguments: Sequence[str],
         tell: Callable[[str], None] = lambda _: None,
         saves: bool = True,
+        initializers: bool = True,
     ) -> None:
         self.old = old
         self.folder = f"shared-{uuid.uuid4().hex[:8]}"  # inside the workers' own
         self._script, self._arguments, self._tell = script, list(arguments), tell
-        self._saves = saves
+        self._saves, self._initializers = saves, initializers
         self._recordings: dict[int, tuple[bool, WorkerReply]] = {}
 
     def ask(self, worker: Worker, role: str, **task: Any) -> WorkerReply:
@@ -109,6 +110,7 @@ class Baseline:
     def _replay(self, new: Worker, fit: SurveyedFit, other: SurveyedFit, into: CheckedFit) -> None:
         # Equal weights need no statistics, which take thousands of draws.
         initializers = fit.drawn_sha256 is None or fit.drawn_sha256 != other.drawn_sha256
+        initializers &= self._initializers
         recorded = self._recording(fit.number, initializers)
         if recorded.failure:
             into.problem = f"The replay stopped in {OLD}. {recorded.failure}"

@@ -13,17 +13,17 @@ from multi_gpu_bench.check.reproducers.source import NotStockError, constructor,
 from multi_gpu_bench.replay.sites import LOSS
 
 _ROWS = 8
-_DENSE = """x = random.normal(size=(8, 3)).astype("float32")
+_DENSE = """x = random.normal(size=(32, 3)).astype("float32")
 model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), keras.layers.Dense(2)])"""
-_SPARSE = """x = random.randint(5, size=8)  # an embedding's gradient is sparse, and rows repeat
+_SPARSE = """x = random.randint(5, size=32)  # an embedding's gradient is sparse, and rows repeat
 model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(6, 2)])"""
 _OPTIMIZER = """{model}
-y = random.normal(size=(8, 2)).astype("float32")
+y = random.normal(size=(32, 2)).astype("float32")
 model.set_weights([random.normal(size=each.shape) for each in model.get_weights()])
 optimizer = {optimizer}
 model.compile(optimizer, "mse")
 before = model.get_weights()
-model.fit(x, y, batch_size=4, epochs={epochs}, shuffle=False, verbose=0)
+model.fit(x, y, batch_size=16, epochs={epochs}, shuffle=False, verbose=0)
 changes = [np.ravel(new - old) for old, new in zip(before, model.get_weights())]
 show("change of the weights in {steps} steps", np.concatenate(changes))
 """
