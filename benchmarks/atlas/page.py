@@ -75,6 +75,10 @@ def collect(out, releases):
 def _other(change):
     if change.kind == "crash":
         return "the model's script crashes"
+    if change.source == "the input data":
+        return "the test model itself asks for other rows"
+    if change.source.startswith("metric "):
+        return f"the logged `{change.source.removeprefix('metric ')}` differs"
     name = re.sub(r"^(layer|model) \S+ \((\w+)\).*", r"\2", change.source)
     return f"`{name}` computes something else"
 

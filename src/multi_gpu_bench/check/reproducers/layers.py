@@ -64,6 +64,8 @@ def candidates(call: LayerCall, stage: str, detail: str) -> Iterator[str]:
             if "random" in detail and not at:
                 yield _Chain(chain).called_directly(_DRAWS)
                 yield _Chain(chain).called_in_a_model(_DRAWS)
+            if stage == Stage.LAYER and not at:
+                yield built.called_in_a_model(_OUTPUT)
             yield built.as_a_model()
 
 
