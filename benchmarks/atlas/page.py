@@ -38,7 +38,7 @@ def size_of(cause):
     if cause.difference is None or not cause.scale:
         return cause.detail or "from zero"
     if cause.detail and "distribution" in cause.detail:
-        return cause.detail.rpartition(": ")[2]
+        return f"another distribution: {cause.detail.rpartition(': ')[2]}"
     return f"{100 * cause.difference / cause.scale:.3g}%"
 
 
@@ -90,7 +90,7 @@ def _row(pair, key, seen):
     return {
         "kind": kind,
         "name": name,
-        "what": what,
+        "what": change.cause.site,
         "size": size_of(change.cause),
         "case": case,
         "file": f"keras_{stem}.py",

@@ -20,6 +20,11 @@ from multi_gpu_bench.script import data
 from multi_gpu_bench.script.running import FitCall
 
 WHOLE, WEIGHTS = "model.keras", "model.weights.h5"
+_WITHOUT_OPTIMIZER = {
+    "same": " (With compile=False it loads, and predicts the same.)",
+    "differs": " (With compile=False it loads, but predicts other values.)",
+    "loads": " (With compile=False it loads.)",
+}
 _EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
@@ -67,24 +72,34 @@ def load(call: FitCall, folder: Path, objects: dict[str, Any]) -> dict[str, Any]
         return None
     stored = storage.read_step(folder, name)
     expected = {key: value for key, value in stored.items() if key.startswith("prediction")}
-    try:
-        loaded = _read(call.model, folder / name, objects)
-        if not expected:
-            return {"outcome": "loads", "file": name}
-        predicted = _predictions(loaded, recorded_batch(stored, _inputs(call)))
-    except Exception as error:
-        return {"outcome": "fails", "file": name, "detail": _told(error, folder)}
-    if gap := _largest_gap(expected, predicted, call.model):
-        return {"outcome": "differs", "file": name, "detail": gap}
-    return {"outcome": "same", "file": name}
+
+    def attempt(compiled: bool) -> dict[str, str]:
+        try:
+            loaded = _read(call.model, folder / name, objects, compiled)
+            if not expected:
+                return {"outcome": "loads"}
+            predicted = _predictions(loaded, recorded_batch(stored, _inputs(call)))
+        except Exception as error:
+            return {"outcome": "fails", "detail": _told(error, folder)}
+        gap = _largest_gap(expected, predicted, call.model)
+        return {"outcome": "differs", "detail": gap} if gap else {"outcome": "same"}
+
+    found = attempt(compiled=True)
+    if found["outcome"] == "fails" and name == WHOLE:
+        found["detail"] += _WITHOUT_OPTIMIZER.get(attempt(compiled=False)["outcome"], "")
+    return found | {"file": name}
 
 
-def _read(model: keras.Model, file: Path, objects: dict[str, Any]) -> keras.Model:
+def _read(
+    model: keras.Model, file: Path, objects: dict[str, Any], compiled: bool = True
+) -> keras.Model:
     if file.name == WEIGHTS:
         model.load_weights(str(file))
         return model
     # The file was written a moment ago from the user's own model, Lambda layers and all.
-    return keras.models.load_model(str(file), custom_objects=objects, safe_mode=False)
+    return keras.models.load_model(
+        str(file), custom_objects=objects, compile=compiled, safe_mode=False
+    )
 
 
 def _inputs(call: FitCall) -> Nest:
@@ -108,7 +123,7 @@ def _largest_gap(expected: Values, predicted: Values, model: keras.Model) -> str
     """None if they are within rounding, which here piles up from layer to layer."""
     shapes = [[np.squeeze(v).shape for v in each.values()] for each in (expected, predicted)]
     if shapes[0] != shapes[1]:
-        return f"the shapes are {shapes[0]} and {shapes[1]}"
+        return f"The shapes are {shapes[0]} and {shapes[1]}."
     dtypes = {layer.compute_dtype for layer in models.all_layers(model)}
     if tf.config.list_logical_devices("GPU"):
         dtypes.add("float16")  # TF32 keeps as many digits
@@ -116,7 +131,8 @@ def _largest_gap(expected: Values, predicted: Values, model: keras.Model) -> str
     for key, value in expected.items():
         gap = rounding.gap(value, predicted[key])
         if not rounding.is_within(gap, rounding.floor(value, epsilon, long_sum=True)):
-            return f"by up to {gap.max():.2g}, in values of up to {rounding.magnitude(value):.2g}"
+            size = rounding.magnitude(value)
+            return f"They differ by up to {gap.max():.2g}, in values of up to {size:.2g}."
     return None
 
 

@@ -42,6 +42,9 @@ print(f"share of such rows: {{rows.mean():.4g}}")
 apart = np.abs(np.diff(draws - draws.mean(axis=0), axis=1)).mean()
 print(f"difference between the noise of two rows: {{apart:.4g}}")
 """
+_PREDICTION = """
+show("prediction", model.predict_on_batch([{inputs}]))
+"""
 _STEP = """
 model.compile(keras.optimizers.SGD(0.1), "mse")
 predicted = model.predict_on_batch([{inputs}])
@@ -65,7 +68,7 @@ def candidates(call: LayerCall, stage: str, detail: str) -> Iterator[str]:
                 yield _Chain(chain).called_directly(_DRAWS)
                 yield _Chain(chain).called_in_a_model(_DRAWS)
             if stage == Stage.LAYER and not at:
-                yield built.called_in_a_model(_OUTPUT)
+                yield built.as_a_model(trained=False)
             yield built.as_a_model()
 
 
@@ -144,8 +147,9 @@ class _Chain:
         seen = observation.format(inputs=inputs, rows=_ROWS)
         return f"{self._model(with_front=False)}\n\n{forward}\n\n{seen}"
 
-    def as_a_model(self) -> str:
-        return self._model(with_front=True) + _STEP.format(inputs=", ".join(self._inputs.values()))
+    def as_a_model(self, trained: bool = True) -> str:
+        observation = _STEP if trained else _PREDICTION
+        return self._model(trained) + observation.format(inputs=", ".join(self._inputs.values()))
 
     def _model(self, with_front: bool) -> str:
         """A trainable layer in front shows the gradient that reaches the input."""
