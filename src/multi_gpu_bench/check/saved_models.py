@@ -17,7 +17,7 @@ from multi_gpu_bench.replay.probes import to_array
 from multi_gpu_bench.replay.sites import Values
 from multi_gpu_bench.replay.stepper import batch_values, recorded_batch
 from multi_gpu_bench.script import data
-from multi_gpu_bench.script.running import FitCall
+from multi_gpu_bench.script.running import FitCall, one_line
 
 WHOLE, WEIGHTS = "model.keras", "model.weights.h5"
 _WITHOUT_OPTIMIZER = {
@@ -141,5 +141,5 @@ def _told(error: Exception, folder: Path | None = None) -> str:
     cause: BaseException = error
     while len(str(cause)) > 400 and (deeper := cause.__cause__ or cause.__context__):
         cause = deeper
-    text = " ".join(f"{type(cause).__name__}: {cause}".split())
+    text = one_line(f"{type(cause).__name__}: {cause}")
     return text.replace(f"{folder}/", "")[:300]

@@ -23,7 +23,7 @@ from multi_gpu_bench.replay import storage
 from multi_gpu_bench.replay.follow import follow
 from multi_gpu_bench.replay.record import record
 from multi_gpu_bench.replay.sites import ReplayError
-from multi_gpu_bench.script.running import CrashError, NeedsTfKeras
+from multi_gpu_bench.script.running import CrashError, NeedsTfKeras, one_line
 from multi_gpu_bench.script.spec import ScriptError, ScriptSpec
 from multi_gpu_common.files import write_atomically
 
@@ -52,7 +52,7 @@ def do(task: dict[str, Any], reply_file: Path, scratch: str) -> NoReturn:
             reply["error"] = str(error)
         except Exception as error:
             traceback.print_exc()
-            reply["error"] = " ".join(f"{type(error).__name__}: {error}".split())[:1000]
+            reply["error"] = one_line(f"{type(error).__name__}: {error}")[:1000]
         finish()
 
     role = task["role"]

@@ -4,6 +4,7 @@ import functools
 import inspect
 import linecache
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -190,7 +191,7 @@ class Script:
             text = f"exit code {error.code}" if isinstance(error.code, int) else str(error.code)
             if said := _last_words(error):
                 text += f": {said}"
-        text = " ".join(self.mirror.as_the_user_knows(text).split())
+        text = one_line(self.mirror.as_the_user_knows(text))
         return CrashError(text[:800], self._where(list(frames)))
 
 
@@ -214,6 +215,11 @@ def first_fit(spec: ScriptSpec, seed: int) -> tuple[FitCall, list[str]]:
     if not calls:
         raise ScriptError("The script ended without calling `fit` on a Keras model.")
     return calls[0], list(dict.fromkeys(script.notes))
+
+
+def one_line(message: str) -> str:
+    """Without the colours that Keras puts in its errors."""
+    return " ".join(re.sub(r"\x1b\[\d*m", "", message).split())
 
 
 def call_stack() -> list[traceback.FrameSummary]:
