@@ -91,6 +91,7 @@ class Stepper:
         self._plain = subject.model
         build_weights(self._plain, first_batch)
         self.inventory = Inventory(self._plain, their_layers, their_variables)
+        self._frozen_there = {facts.key for facts in their_variables if not facts.trainable}
         self._hooks = Hooks(self.inventory, their_keys)
         self.handle = subject.wrap(self._plain) if subject.wrap else self._plain
         self._eager = bool(self._plain.run_eagerly)
@@ -284,7 +285,7 @@ class Stepper:
 
     def _variable_site(self, entry: VariableEntry) -> Site:
         facts = entry.facts
-        if not facts.trainable:
+        if not facts.trainable or facts.key in self._frozen_there:
             return Site(facts.key, Stage.STATE, facts.label, [facts.maker])
         makers = [
             label

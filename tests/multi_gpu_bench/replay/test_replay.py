@@ -361,3 +361,13 @@ def test_an_output_of_another_shape_is_not_blamed_on_the_layers_after_it(replay)
 
     found = replay(cropping(1), cropping(2))
     assert [cause.source for cause in found.causes] == ["layer crop (Cropping1D)"]
+
+
+def test_a_layer_that_only_the_second_cell_trains_is_blamed_and_not_the_optimizer(replay):
+    def with_middle(trainable):
+        return lambda: subject(lambda: classifier(layers.Dense(4, trainable=trainable, name="mid")))
+
+    found = replay(with_middle(False), with_middle(True))
+    assert {cause.source for cause in found.causes if cause.site.endswith("mid/kernel")} == {
+        "layer mid (Dense)"
+    }
