@@ -10,7 +10,7 @@ from unittest import mock
 import more_models  # noqa: F401  (registers its cases)
 import numpy as np
 import tensorflow as tf
-from conformance.models import CASES, stock_layers
+from conformance.models import CASES, inputs, stock_layers
 from conformance.registry import Draw
 
 from multi_gpu.compat import keras
@@ -32,7 +32,7 @@ def train(name, hidden, oldest_minor):
     for family in FAMILIES:
         for part in hidden:
             vars(family).pop(part, None)
-    stock_layers.keras_3_up_to = lambda minor: oldest_minor <= minor
+    inputs.keras_3_up_to = stock_layers.keras_3_up_to = lambda minor: oldest_minor <= minor
     model, (x, *rest) = build(CASES[name])
     given = dict(zip(("y", "sample_weight"), rest, strict=False))
     model.fit(x, **given, batch_size=CASES[name].batch_size, epochs=2, verbose=0)

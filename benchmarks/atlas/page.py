@@ -74,7 +74,7 @@ def collect(out, releases):
 
 def _other(change):
     if change.kind == "crash":
-        return "the model's script crashes"
+        return "`fit` crashes in the later release"
     if change.source == "the input data":
         return "the test model itself asks for other rows"
     if change.source.startswith("metric "):

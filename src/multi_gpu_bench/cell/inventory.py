@@ -98,6 +98,8 @@ class Inventory:
     def _find_weights(self) -> Iterator[VariableEntry]:
         model = self.layers[0].layer
         seen = {id(backing_variable(v)) for metric in model.metrics for v in metric.variables}
+        # Keras 2 leaves the weights of a frozen layer, and recurrent state, marked as trainable.
+        trained = {id(backing_variable(weight)) for weight in model.trainable_weights}
         # A weight belongs to the innermost layer that has it.
         for entry in sorted(self.layers, key=lambda entry: -entry.facts.key.count("/")):
             states = probing.recurrent_states(entry.layer)
@@ -117,8 +119,8 @@ class Inventory:
                     shape=tuple(variable.shape),
                     label=f"{entry.layer.name}/{name}",
                     maker=entry.label,
-                    # Keras 2 leaves recurrent state marked as trainable.
-                    trainable=weight.trainable and not any(weight is state for state in states),
+                    trainable=id(variable) in trained
+                    and not any(weight is state for state in states),
                 )
                 yield VariableEntry(facts, variable)
 

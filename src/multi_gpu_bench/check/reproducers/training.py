@@ -27,6 +27,14 @@ model.fit(x, y, batch_size=16, epochs={epochs}, shuffle=False, verbose=0)
 changes = [np.ravel(new - old) for old, new in zip(before, model.get_weights())]
 show("change of the weights in {steps} steps", np.concatenate(changes))
 """
+_OVERFLOW = """{model}
+y = random.normal(size=(32, 2)).astype("float32")
+y[0] = np.inf  # so that the first step is skipped
+optimizer = keras.mixed_precision.LossScaleOptimizer({optimizer})
+model.compile(optimizer, "mse")
+model.fit(x, y, batch_size=16, shuffle=False, verbose=0)
+print("steps that are counted:", optimizer.inner_optimizer.iterations.numpy())
+"""
 _CALLED = """
 show("value", function(y_true, y_pred))
 show("value with sample weights", function(y_true, y_pred, sample_weight=random.rand(8)))
@@ -43,6 +51,8 @@ for label, weights in (("plain", None), ("weighted", random.rand(8))):
 
 def for_optimizer(optimizer: Optimizer) -> Iterator[str]:
     made = constructor(getattr(optimizer, "inner_optimizer", optimizer))
+    if hasattr(optimizer, "inner_optimizer"):
+        yield _OVERFLOW.format(model=_DENSE, optimizer=made)
     for epochs in (1, 10):
         for model in (_DENSE, _SPARSE):
             yield _OPTIMIZER.format(model=model, optimizer=made, epochs=epochs, steps=2 * epochs)
