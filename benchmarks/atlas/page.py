@@ -61,6 +61,8 @@ def collect(out, releases):
                 if part := part_of(change, new["parts"]):
                     stage = change.cause.stage
                     what = "value" if part[0] == stage else STAGES.get(stage, stage)
+                    if (part[0], stage) == ("layer", "state"):
+                        what = change.cause.site.rpartition("/")[2]
                     entries[(*part, what)].append((case, change))
                 else:
                     others[_other(change)].append(case)

@@ -1,0 +1,33 @@
+"""Prints other values in two releases of Keras, on the TensorFlow backend."""
+
+import keras
+import numpy as np
+
+
+def show(label, values):
+    flat = np.ravel(np.asarray(values, "float64"))
+    checksum = flat @ np.cos(np.arange(flat.size)) / flat.size**0.5
+    print(f"{label}: mean {flat.mean():.6g}, deviation {flat.std():.6g}, checksum {checksum:.6g}")
+
+
+print("Keras", getattr(keras, "__version__", 2))
+keras.utils.set_random_seed(0)
+random = np.random.RandomState(0)
+
+x = random.normal(size=(4, 3, 2, 4)).astype("float32")
+layer = keras.layers.BatchNormalization()
+
+
+def forward(x, training):
+    y = layer(x, training=training)
+    return y
+
+
+forward(x, training=False)
+for weight in layer.trainable_weights:
+    shape = tuple(weight.shape)
+    values = np.random.RandomState(1).normal(size=shape) / np.prod(shape[:-1]) ** 0.5
+    weight.assign(values.astype("float32"))
+forward(x, training=True)
+state = [np.ravel(weight.numpy()) for weight in layer.non_trainable_weights]
+show("state after one more batch", np.sort(np.concatenate(state)))
