@@ -1,14 +1,14 @@
 """From a cell's workload to what a replay needs of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
 import multi_gpu
-from multi_gpu.compat import backing_variable, initializers, inspecting_fit
-from multi_gpu.compat.types import Nest
+from multi_gpu.compat import backing_variable, initializers, inspecting_fit, keras
+from multi_gpu.compat.types import Callback, Nest, Weight
 from multi_gpu.model.tracing import batch_rows
 from multi_gpu_bench.cell.spec import CellSpec
 from multi_gpu_bench.cell.workloads import Data, Workload, load_workload
@@ -16,16 +16,13 @@ from multi_gpu_bench.replay.sites import ReplayError
 from multi_gpu_bench.replay.stepper import FitPlan, InitialValue, Subject
 
 _TEST_BATCHES = 2
+_ONLY_WRITE = ("BackupAndRestore", "CSVLogger", "ModelCheckpoint", "RemoteMonitor", "TensorBoard")
 
 
 def subject_of(spec: CellSpec) -> Subject:
     with initializers.noting_initializers() as noted:
         workload = load_workload(replace(spec, initial_weights=None))
-    by_variable = {id(backing_variable(weight)): source for weight, source in noted}
-    initial_values = [
-        InitialValue(variable, variable.numpy(), by_variable.get(id(variable)))
-        for variable in map(backing_variable, workload.model.weights)
-    ]
+    initial_values = initial_values_of(workload.model, noted)
     if spec.initial_weights:
         workload.load_weights(Path(spec.initial_weights))
 
@@ -42,13 +39,30 @@ def subject_of(spec: CellSpec) -> Subject:
         wrap=None if spec.plain else wrap,
         test_batches=list(islice(_short_batch_second(workload, workload.test), _TEST_BATCHES)),
         fit_plan=FitPlan(
-            spec.epochs,
+            workload.epochs or spec.epochs,
             workload.steps_per_epoch,
-            options.get("callbacks", ()),
+            without_writers(options.get("callbacks", ())),
             options.get("validation_freq", 1) if "validation_data" in options else None,
+            has_own_folder=spec.workload.script is not None,
         ),
         initial_values=initial_values,
     )
+
+
+def without_writers(callbacks: Iterable[Callback]) -> list[Callback]:
+    """Those change nothing in the training, and would write files in every rehearsed epoch."""
+    writers = [getattr(keras.callbacks, name) for name in _ONLY_WRITE]
+    return [each for each in callbacks if type(each) not in writers]
+
+
+def initial_values_of(
+    model: keras.Model, noted: Iterable[tuple[Weight, initializers.Initializer]]
+) -> list[InitialValue]:
+    by_variable = {id(backing_variable(weight)): source for weight, source in noted}
+    return [
+        InitialValue(variable, variable.numpy(), by_variable.get(id(variable)))
+        for variable in map(backing_variable, model.weights)
+    ]
 
 
 def _training_batches(workload: Workload) -> Iterator[Nest]:

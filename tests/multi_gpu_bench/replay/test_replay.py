@@ -346,3 +346,28 @@ def test_another_raw_stream_in_a_wrapped_model_is_only_a_stream(replay):
         of(lambda: classifier(RawNoise(1))), of(lambda: classifier(RawNoise(50)), wrap=_wrap)
     )
     assert where(found) == [(Kind.RANDOM_STREAM, 1, "layer output", "layer noise (RawNoise)")]
+
+
+def test_a_layer_that_only_the_second_cell_has_shares_the_blame_of_the_next(replay):
+    found = replay(lambda: subject(classifier), lambda: subject(lambda: classifier(Scale(1.01))))
+    assert found.causes[0].source == "layer scale (Scale) or layer head (Dense)"
+
+
+def test_an_output_of_another_shape_is_not_blamed_on_the_layers_after_it(replay):
+    def cropping(amount):
+        crop = layers.Cropping1D(amount, name="crop")
+        after = layers.Dense(2), layers.Rescaling(2.0), layers.GlobalAveragePooling1D()
+        return lambda: subject(lambda: classifier(layers.Reshape((8, 4)), crop, *after))
+
+    found = replay(cropping(1), cropping(2))
+    assert [cause.source for cause in found.causes] == ["layer crop (Cropping1D)"]
+
+
+def test_a_layer_that_only_the_second_cell_trains_is_blamed_and_not_the_optimizer(replay):
+    def with_middle(trainable):
+        return lambda: subject(lambda: classifier(layers.Dense(4, trainable=trainable, name="mid")))
+
+    found = replay(with_middle(False), with_middle(True))
+    assert {cause.source for cause in found.causes if cause.site.endswith("mid/kernel")} == {
+        "layer mid (Dense)"
+    }
