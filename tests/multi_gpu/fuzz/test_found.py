@@ -7,7 +7,7 @@ from multi_gpu.partition.read.program import read_program
 
 from .comparing import assert_same
 from .programs import Setting
-from .words import f64, weight
+from .words import f64, noise, weight
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -73,3 +73,20 @@ def test_second_derivatives_of_an_undivided_loop_whose_branches_use_different_we
         return [(tf.function(along_batch) if around == "call" else along_batch)(x)]
 
     assert_same(build, call, Setting(shape=(4, 3), use="nested_tapes"))
+
+
+def test_the_gradient_of_a_branch_spans_the_devices_where_the_branch_itself_need_not():
+    def build(m):
+        m.kernel = weight(m, (2, 2))
+
+    def call(m, x, ids):
+        y = x @ m.kernel
+        places = tf.cast(tf.sin(9 * y[:, 0]) ** 2 * 1.999, tf.int32)
+        is_first = tf.random.stateless_uniform((), [5, 0]) > 0.5
+
+        def looked_up():
+            return tf.gather(y, places, axis=1, batch_dims=1)[:, None] @ noise((1, 2), 0)
+
+        return [tf.cond(is_first, looked_up, lambda: tf.sin(y) @ noise((2, 2), 1))]
+
+    assert_same(build, call, Setting(shape=(6, 2), use="tape"))

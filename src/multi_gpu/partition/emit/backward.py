@@ -32,7 +32,9 @@ class BackwardPass:
                     yield from ((value, None) for value in node.inputs)
                     continue
                 for value, need in split.needs(node):
-                    if need is not None and not isinstance(need, Sizes):
+                    if split.spans and need == WHOLE:  # its whole ops may take the value too
+                        yield value, None
+                    elif need is not None and not isinstance(need, Sizes):
                         yield value, need
 
     def emit(
