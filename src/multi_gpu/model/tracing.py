@@ -163,8 +163,8 @@ class Tracer:
         defer_broadcasts(program)
         unjoin_segment_sums(program)
         exchange = Exchange(self.sharding, rows, self._all_reduce, leading)
-        inputs = program.inputs[:given]
-        return make_plan(program, inputs, rows, self.xla, exchange.units, self.sharding), exchange
+        inputs, weighs_sizes = program.inputs[:given], not self.sharding.rounds_as_if_open
+        return make_plan(program, inputs, rows, self.xla, exchange.units, weighs_sizes), exchange
 
     def _planned(
         self, program: Program, given: int, rows: int, leading: Sequence[Size] = ()

@@ -23,6 +23,7 @@ def outcomes(tmp_path_factory):
         ("own rows needed whole", {"same": True, "gathered": 0}),
         ("own rows twice", 8),
         ("open sizes", [True, True]),
+        ("control flow", [True, True]),
     ],
 )
 def test_every_worker_gets_the_right_value(outcomes, action, expected):
@@ -41,6 +42,7 @@ def test_warnings(outcomes):
         assert "DifferentDataWarning" in worker["own rows twice"]["warnings"]
         assert "DifferentDataWarning" not in worker["own rows"]["warnings"]
         assert "would see only one worker's rows" in worker["own rows called"]["value"]
+        assert "UnsplitWarning" not in worker["control flow"]["warnings"]
         assert "DriftWarning" in worker["drift"]["warnings"]
         assert "DriftWarning" not in worker["unseeded"]["warnings"]
 

@@ -180,7 +180,7 @@ class _SpanningEmitter(Emitter):
         if value not in self._captured or isinstance(need, Sizes):
             return super()._make_piece(value, need, shard)
         with self._outer_graph.as_default():
-            return self._outer.piece(value, need, self._outer.shards[shard.index])
+            return self._outer.piece(value, need, self._outer.shards[self.shards.index(shard)])
 
 
 def _with_constants(node: Node, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -43,7 +43,7 @@ def emit_spanning(outer: BlockEmitter, node: Node, split: Split, inner: Inner) -
             functools.partial(run, second, layouts),
             [take(outer, node.inputs[at], layout, layout) for at, layout in pairs],
             [[piece_shape(node.outputs[at], held, s) for s in holders(held)] for at, held in pairs],
-            parallel_iterations=node.attr("parallel_iterations"),
+            parallel_iterations=1,  # or the turns of two workers could meet out of order
         )
     else:
         branches = [functools.partial(run, plan, split.outputs) for plan in split.blocks]

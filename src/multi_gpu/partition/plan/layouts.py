@@ -43,7 +43,6 @@ class MustRunWhole(Exception):
 class Context:
     units: Units
     xla: bool
-    can_span: bool = False
     weighs_sizes: bool = True
     keep_whole: set[Node] = field(default_factory=set)
     # Products that are divided on any axis, as they work on what was made of the rows.

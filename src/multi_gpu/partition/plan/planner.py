@@ -24,7 +24,6 @@ from multi_gpu.partition.ir.work import is_heavy
 from multi_gpu.partition.plan.cuts import fits
 from multi_gpu.partition.plan.layouts import Context, LayoutPlanner, MustRunWhole
 from multi_gpu.partition.plan.row_loops import RowLoop
-from multi_gpu.sharding import Sharding
 
 
 def make_plan(
@@ -33,13 +32,10 @@ def make_plan(
     rows: int,
     xla: bool,
     units: Units | None = None,
-    sharding: Sharding | None = None,
+    weighs_sizes: bool = True,
 ) -> Plan:
     """Plan a program whose `batch_inputs` hold `rows` rows, with all its outputs whole."""
-    context = Context(units or Units((rows,)), xla)
-    if sharding is not None:
-        context.can_span = sharding.cluster is None  # workers meet only in collectives
-        context.weighs_sizes = not sharding.rounds_as_if_open
+    context = Context(units or Units((rows,)), xla, weighs_sizes)
     while True:
         context.splits.clear()
         planner = _Planner(program, context, outer=None)
@@ -75,7 +71,7 @@ class _Planner(LayoutPlanner):
         is_copyable &= not node.is_stateful
         if is_copyable and (split := self._split_turns(node) or self._try_blocks(node, False)):
             return split
-        can_span = self.spans and self.context.can_span and node.type not in CALLS
+        can_span = self.spans and node.type not in CALLS
         if can_span and is_heavy(node) and any(map(self._holds_rows, node.inputs)):
             split = self._try_blocks(node, spans=True) if _keeps_state_in_variables(node) else None
             runs = (

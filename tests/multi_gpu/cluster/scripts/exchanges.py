@@ -140,6 +140,35 @@ def open_sizes(own):
     return bool(np.allclose(*weights, atol=1e-5))
 
 
+def in_a_loop_and_a_branch():
+    """Whether products in control flow that mixes rows are right, and their bits."""
+    kernel = np.random.default_rng(1).normal(size=(3, 3)).astype("float32")
+
+    def centred(x):
+        return tf.tanh((x - tf.reduce_mean(x, 0)) @ kernel)
+
+    def mixed(x):
+        x = tf.while_loop(lambda n, _: n < 3, lambda n, y: (n + 1, centred(y)), (0, x))[1]
+        return tf.cond(x[0, 0] > 0, lambda: centred(x), lambda: x @ kernel)
+
+    def train(wrap):
+        keras.utils.set_random_seed(1)
+        layers = [keras.layers.Dense(3), keras.layers.Lambda(mixed, output_shape=(3,))]
+        model = keras.Sequential([keras.Input((3,)), *layers])
+        model.compile("sgd", "mse")
+        x = np.random.default_rng(0).normal(size=(70, 3)).astype("float32")
+        wrap(model).fit(x, x, batch_size=7, shuffle=False, verbose=0)
+        return model.get_weights()[0]
+
+    def alone(model):
+        with mock.patch("multi_gpu.model.wrapper.current_cluster", lambda: None):
+            return multi_gpu.to_multi_gpu(model, 2, shards=4)
+
+    together = train(lambda model: multi_gpu.to_multi_gpu(model, 2, shards=4))
+    is_right = np.allclose(together, train(lambda model: model), atol=1e-5)
+    return [bool(is_right), together.tobytes() == train(alone).tobytes()]
+
+
 def with_own_rows(use):
     unseeded.compile("sgd", "mse")
     try:
@@ -160,6 +189,7 @@ actions = {
     "own rows unequal": lambda: with_own_rows(lambda m: m.predict_on_batch(np.ones((4 + rank, 2)))),
     "own rows called": lambda: with_own_rows(lambda m: m(np.ones((4, 2)))),
     "open sizes": lambda: [open_sizes(own) for own in (False, True)],
+    "control flow": in_a_loop_and_a_branch,
     "dtypes": dtypes_that_change_on_the_way,
     "many": many_collectives_in_one_graph,
     "random": lambda: [np.random.rand(), float(tf.random.uniform([]))],
