@@ -67,7 +67,9 @@ def test_weights_that_never_moved_fail_though_statistics_did(train):
     assert "never moved" in train(f"{model}; return m, (x, x), (x, x)")["problem"]
 
 
-MASKED = "keras.layers.Lambda(lambda v: tf.boolean_mask(v, v[:, 0] > -1)), keras.layers.Dense(1)"
+# Each turn needs the one before.
+TURN = "lambda a, b: tf.reduce_mean((a + b)[None] @ tf.ones((1, 4096)), 1)"
+SCANNED = f"keras.layers.Lambda(lambda v: tf.scan({TURN}, v)), keras.layers.Dense(1)"
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ MASKED = "keras.layers.Lambda(lambda v: tf.boolean_mask(v, v[:, 0] > -1)), keras
         ("m = compiled()", "(x / 9, x)", None),
         ("m = compiled(); m.run_eagerly = True", "(x / 9, x)", "run_eagerly"),
         ("m = compiled()", "tf.data.Dataset.from_tensors((x[1:2], x[:1]))", "too few rows"),
-        (f"m = compiled({MASKED})", "(x / 9, x)", "work that cannot be divided"),
+        (f"m = compiled({SCANNED})", "(x / 9, x)", "work that cannot be divided"),
     ],
 )
 def test_a_model_that_ran_on_one_device_says_why(train, model, data, cause):

@@ -218,10 +218,11 @@ class LayoutPlanner:
                 plan.unsplit.append(node)
             spanning = (split for split in plan.runs[node] if split and split.spans)
             plan.unsplit += [each for split in spanning for b in split.blocks for each in b.unsplit]
+        # No node gives these, so nothing has checked them yet.
+        for value in (*plan.program.inputs, *(value for value in demands if value.is_literal)):
+            for need, user in demands.get(value, {}).items():
+                self._check_conversion(value, need, user)
         if self.outer is not None:
-            for value in plan.program.inputs:
-                for need, user in demands.get(value, {}).items():
-                    self._check_conversion(value, need, user)
             plan.captures = [
                 (value, need)
                 for value, needs in demands.items()
