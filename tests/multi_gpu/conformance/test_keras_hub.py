@@ -124,6 +124,8 @@ def test_generate_spreads_its_prompts_and_gives_the_same_tokens(
     with graphs.executed_graphs() as functions:
         ours = tokens(lambda model: to_multi_gpu(model, 4))
     np.testing.assert_equal(ours, tokens(lambda model: model))
-    flops = [work.flops for work in tally(functions).values()]
-    assert len(flops) >= 4
-    assert xla or max(flops) < 0.3 * sum(flops)
+    ran = [node for each in functions for graph in each.partition_graphs for node in graph.node]
+    assert len({node.device for node in ran}) >= 4
+    if not xla:  # which hides the products in its clusters
+        flops = [work.flops for work in tally(functions).values()]
+        assert max(flops) < 0.3 * sum(flops)
