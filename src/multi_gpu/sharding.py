@@ -1,6 +1,7 @@
 """Which rows of a batch go to which worker and device."""
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from multi_gpu.cluster import Cluster
 
@@ -28,6 +29,9 @@ class Shard:
 
     def share_of(self, size: int) -> int:
         return size // self.batch * self.rows
+
+
+_Shard = TypeVar("_Shard", bound=Shard)
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class Sharding:
         shards, part = self.split(rows), rows // self.workers
         return all(s.start // part == s.worker == (s.stop - 1) // part for s in shards)
 
-    def local(self, shards: list[Shard]) -> list[Shard]:
+    def local(self, shards: list[_Shard]) -> list[_Shard]:
         return [shard for shard in shards if shard.worker == self.rank]
 
 

@@ -24,7 +24,7 @@ _DIRECT_SUM_BYTES = 3 * LARGE_BYTES
 # Logical CPUs share their memory, and their all-reduce is slower than the way through home.
 FAST_ALL_REDUCE_ON = ("GPU",)
 
-_WIDE_TYPES = (tf.float32, tf.float64)
+WIDE_TYPES = (tf.float32, tf.float64)
 _REDUCERS = {
     "Sum": tf.reduce_sum,
     "Max": tf.reduce_max,
@@ -71,7 +71,7 @@ class Exchange:
         plain = sharding.split(rows)
         self.units = Units(tuple(leading) or (rows,), len(plain))
         self.shards = shards = [Share(**vars(shard), units=self.units) for shard in plain]
-        self.local = [shard for shard in shards if shard.worker == sharding.rank]
+        self.local = sharding.local(shards)
         self._measure: Measure = tf.constant
         self.home = sharding.devices[0]
         self._host = sharding.host
@@ -203,7 +203,7 @@ class Exchange:
     ) -> tf.Tensor:
         large_sum = layout.reduction == "Sum" and self.is_large_sum(value.nbytes)
         # A collective keeps to the shape that it first had.
-        if large_sum and self._any_order and value.is_static and value.dtype in _WIDE_TYPES:
+        if large_sum and self._any_order and value.is_static and value.dtype in WIDE_TYPES:
             if self._cluster is not None:
                 total = self._sum_in_order(pieces, self._devices[0])
                 self._between_workers[:] = [self._cluster.all_reduce(total, self._between_workers)]

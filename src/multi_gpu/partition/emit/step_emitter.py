@@ -9,7 +9,14 @@ import tensorflow as tf
 from multi_gpu.devices import local_name
 from multi_gpu.partition.emit.blocks import SHARD_SCOPE, copy_node, scope
 from multi_gpu.partition.emit.emitter import EXCHANGE_SCOPE, Emitter
-from multi_gpu.partition.emit.exchange import Exchange, barrier, finished, packed, unpacked
+from multi_gpu.partition.emit.exchange import (
+    WIDE_TYPES,
+    Exchange,
+    barrier,
+    finished,
+    packed,
+    unpacked,
+)
 from multi_gpu.partition.emit.mirrors import Mirrors
 from multi_gpu.partition.emit.rebuilding import rebuild_near_variables
 from multi_gpu.partition.emit.streams import Streams, has_stream
@@ -83,7 +90,7 @@ class StepEmitter(Emitter):
 
     def _can_be_all_reduced(self, value: Value) -> bool:
         has_one_home = self._sharding.owners is None
-        is_wide = value.dtype in (tf.float32, tf.float64)
+        is_wide = value.dtype in WIDE_TYPES
         return self._exchange.shares_statistics and has_one_home and is_wide
 
     def _joins_a_bucket(self, late_sum: Value) -> bool:
