@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
 pytest.importorskip("tensorflow")
 
@@ -28,7 +30,19 @@ def run(name):
 
 
 def test_every_example_has_a_test():
-    assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.py"))
+    assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.*py*"))
+
+
+def test_quickstart(tmp_path):
+    notebook = nbformat.read(EXAMPLES / "quickstart.ipynb", as_version=4)
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "-1", "MULTI_GPU_SIMULATE": ""}
+    NotebookClient(notebook, timeout=600).execute(cwd=tmp_path, env=variables)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    shown = "\n".join(each.get("text") or each.data["text/plain"] for each in outputs)
+    assert float(re.search(r"training accuracy: ([\d.]+)", shown)[1]) > 0.85
+    assert "same as one device (128 rows, simulated devices)" in shown
+    assert "The busiest device does 25%" in shown
+    assert "UnsplitWarning" not in shown
 
 
 def test_mnist():

@@ -16,7 +16,7 @@ from multi_gpu.cluster import (
 from multi_gpu.devices import simulate_devices, simulate_from_environment
 from multi_gpu.diagnostics.placement import PlacementReport, placement
 from multi_gpu.diagnostics.verify import VerificationReport, verify
-from multi_gpu.errors import DeviceError, RetraceWarning, UnsplitWarning
+from multi_gpu.errors import DeviceError, RetraceWarning, UnsplitWarning, UntestedVersionWarning
 from multi_gpu.handles import unwrap
 from multi_gpu.model.wrapper import stateful_multi_gpu, to_multi_gpu
 from multi_gpu.reproducibility import make_reproducible, weights_sha256
@@ -33,6 +33,7 @@ __all__ = [
     "ResumeWarning",
     "RetraceWarning",
     "UnsplitWarning",
+    "UntestedVersionWarning",
     "VerificationReport",
     "current_cluster",
     "is_chief",

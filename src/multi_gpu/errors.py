@@ -11,3 +11,7 @@ class UnsplitWarning(UserWarning):
 
 class RetraceWarning(UserWarning):
     """Tracing for another batch size costs much time, or restarts a random stream."""
+
+
+class UntestedVersionWarning(UserWarning):
+    """TensorFlow or Keras is newer than any that the wrapper was tested with."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from multi_gpu.cluster import current_cluster
-from multi_gpu.compat import keras, models
+from multi_gpu.compat import keras, models, tested
 from multi_gpu.devices import host_device, positive_count, select_devices
 from multi_gpu.handles import unwrap
 from multi_gpu.model.parallel_model import wrap
@@ -38,6 +38,7 @@ def to_multi_gpu(
     place = None if variables_on is None else str(variables_on).lower()
     if place not in (None, "cpu", "all"):
         raise ValueError(f'variables_on must be "cpu", "all" or None, not {variables_on!r}.')
+    tested.warn_once_if_untested()
     model = unwrap(model)
     models.require_plain_variables(model)
     cluster = current_cluster()

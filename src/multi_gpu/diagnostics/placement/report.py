@@ -28,7 +28,7 @@ class DeviceWork:
     """The part of `flops` in which an open size in a loop or call was taken as the batch's."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class PlacementReport:
     """What each device did in one training step. Print it for a table."""
 
@@ -58,7 +58,7 @@ class PlacementReport:
         count = len(self.devices)
         return 4 * self.gradient_bytes * (count - 1) // count
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         header = ("device", "rows", "forward ops", "backward ops", "MFLOP", "kB in", "kB out")
         rows = [
             (
