@@ -3,8 +3,8 @@
 #   docker build --build-arg TF_VERSION=2.22 --build-arg FLAVOUR=cuda .
 #
 # It holds none of this project's code, which `gpu-matrix run` mounts, so a source change
-# rebuilds nothing. BASE_IMAGE needs Python 3.11. Another Keras or a workload's requirements
-# are added to a version's image by running only the last two steps on it.
+# rebuilds nothing. BASE_IMAGE needs the Python that the lock's first line names. Another Keras or a
+# workload's requirements are added to a version's image by running only the last two steps on it.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
@@ -29,7 +29,7 @@ RUN set -eu; \
     if ls ./*.whl >/dev/null 2>&1; then offline="--no-index --find-links ."; fi; \
     venv/bin/pip install --no-cache-dir --no-compile --disable-pip-version-check \
         --no-deps --require-hashes ${offline:-} -r ./*.txt; \
-    packages=/opt/cell/venv/lib/python3.11/site-packages; \
+    packages=$(echo /opt/cell/venv/lib/python3.*/site-packages); \
     rm -rf ./*.whl ./*.txt "$packages/tensorflow/include"; \
     if [ -d "$packages/nvidia" ]; then \
         mkdir -p cuda; \

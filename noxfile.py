@@ -139,6 +139,6 @@ def docs(session: nox.Session) -> None:
 
 @nox.session
 def lock(session: nox.Session) -> None:
-    """Refresh the hash-locked requirements under ci/locks."""
+    """Refresh the hash-locked requirements under ci/locks. --only-new keeps those that exist."""
     install(session, "-e", ".")
-    session.run("python", "-m", "gpu_matrix.software.locks")
+    session.run("python", "-m", "gpu_matrix.software.locks", *session.posargs)

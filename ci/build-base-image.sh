@@ -1,15 +1,27 @@
 #!/bin/sh
-# Builds a Python 3.11 base image from Debian's packages, for hosts that reach no container
-# registry. `gpu-matrix run` prefers it to the official Python image whenever it is there.
+# Builds a base image from Debian's packages, for hosts that reach no container registry.
+# `gpu-matrix run` prefers it to the official Python image whenever it is there.
 #
-#   ci/build-base-image.sh [DEBIAN_MIRROR]
+#   [BASE_PYTHON=3.13] ci/build-base-image.sh [DEBIAN_MIRROR]
 set -eu
 
-tag=gpu-matrix-base:local
+python=${BASE_PYTHON:-3.11}
+tag=gpu-matrix-base:local-py$python
+release=bookworm
+packages=python3,python3-venv,ca-certificates
+tools="mmdebstrap docker"
+case $python in
+3.11) tag=gpu-matrix-base:local ;;
+3.13) release=trixie ;;
+*) # No release of Debian has this Python, so it comes from conda-forge.
+    packages=ca-certificates
+    tools="$tools micromamba"
+    ;;
+esac
 
-for tool in mmdebstrap docker; do
+for tool in $tools; do
     if ! command -v "$tool" >/dev/null; then
-        echo "$tool is not installed. On Debian: apt-get install mmdebstrap docker.io" >&2
+        echo "A base image with Python $python needs $tool, which is not installed." >&2
         exit 1
     fi
 done
@@ -19,7 +31,12 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 trap 'exit 130' INT TERM
 
-mmdebstrap --variant=minbase --include=python3,python3-venv,ca-certificates \
-    bookworm - "$@" >"$scratch/root.tar"
+mmdebstrap --variant=minbase --include=$packages $release - "$@" >"$scratch/root.tar"
+if [ $packages = ca-certificates ]; then
+    micromamba create --quiet --yes --always-copy --override-channels --channel conda-forge \
+        --prefix "$scratch/usr/local" --relocate-prefix /usr/local "python=$python"
+    tar --append --file "$scratch/root.tar" --directory "$scratch" --owner=0 --group=0 \
+        --mode=a+rX ./usr/local
+fi
 docker import --change 'ENV PATH=/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin' \
     "$scratch/root.tar" "$tag"

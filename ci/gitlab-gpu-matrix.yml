@@ -1,7 +1,7 @@
 # Generated; edit the matrix file instead, and then run:
 #   gpu-matrix pipeline gitlab --matrix matrix.yaml --profile full
 
-stages: [cells, verdict, publish, compare]
+stages: [cells, verdict, publish, compare, newest]
 
 variables:
   MATRIX: "matrix.yaml"
@@ -74,6 +74,24 @@ variables:
   tags: ["gpu"]
   timeout: 405 minutes
 
+"tf2.17-gpu1":
+  extends: .cell
+  variables: {CELL: "tf2.17-gpu1"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.17-gpu2":
+  extends: .cell
+  variables: {CELL: "tf2.17-gpu2"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.17-gpu4":
+  extends: .cell
+  variables: {CELL: "tf2.17-gpu4"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
 "tf2.18-gpu1":
   extends: .cell
   variables: {CELL: "tf2.18-gpu1"}
@@ -92,6 +110,24 @@ variables:
   tags: ["gpu"]
   timeout: 405 minutes
 
+"tf2.19-gpu1":
+  extends: .cell
+  variables: {CELL: "tf2.19-gpu1"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.19-gpu2":
+  extends: .cell
+  variables: {CELL: "tf2.19-gpu2"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.19-gpu4":
+  extends: .cell
+  variables: {CELL: "tf2.19-gpu4"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
 "tf2.20-gpu1":
   extends: .cell
   variables: {CELL: "tf2.20-gpu1"}
@@ -107,6 +143,36 @@ variables:
 "tf2.20-gpu4":
   extends: .cell
   variables: {CELL: "tf2.20-gpu4"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.20-keras3.13.2-py3.13-gpu1":
+  extends: .cell
+  variables: {CELL: "tf2.20-keras3.13.2-py3.13-gpu1"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.20-keras3.13.2-py3.13-gpu4":
+  extends: .cell
+  variables: {CELL: "tf2.20-keras3.13.2-py3.13-gpu4"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.21-gpu1":
+  extends: .cell
+  variables: {CELL: "tf2.21-gpu1"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.21-gpu2":
+  extends: .cell
+  variables: {CELL: "tf2.21-gpu2"}
+  tags: ["gpu"]
+  timeout: 405 minutes
+
+"tf2.21-gpu4":
+  extends: .cell
+  variables: {CELL: "tf2.21-gpu4"}
   tags: ["gpu"]
   timeout: 405 minutes
 
@@ -218,3 +284,19 @@ compare:
     - if: *main
   script:
     - gpu-matrix compare public results --allow-incomparable
+
+# The newest releases of TensorFlow and Keras against the matrix's, on simulated devices.
+newest:
+  extends: .gpu-matrix
+  stage: newest
+  needs: []
+  timeout: 180 minutes
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "schedule"
+  script:
+    - gpu-matrix run --matrix "$MATRIX" --newest --out newest
+  artifacts:
+    when: always
+    paths: [newest]
+    reports:
+      junit: newest/junit.xml

@@ -6,6 +6,8 @@ name: GPU matrix
 on:
   push:
     branches: ["main"]
+  schedule:
+    - cron: "17 4 * * 1"
   workflow_dispatch:
 
 permissions:
@@ -21,7 +23,7 @@ jobs:
   cell:
     name: ${{ matrix.cell }}
     # Set this repository variable once the runners exist; until then jobs would wait for ever.
-    if: vars.GPU_RUNNERS == 'true'
+    if: vars.GPU_RUNNERS == 'true' && github.event_name != 'schedule'
     runs-on: ${{ matrix.labels }}
     timeout-minutes: ${{ matrix.minutes }}
     strategy:
@@ -34,12 +36,23 @@ jobs:
           - {cell: "tf2.16-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.16-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.16-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.17-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.17-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.17-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.18-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.18-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.18-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.19-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.19-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.19-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.20-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.20-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.20-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.20-keras3.13.2-py3.13-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.20-keras3.13.2-py3.13-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.21-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.21-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
+          - {cell: "tf2.21-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.22-tfkeras-gpu1", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.22-tfkeras-gpu2", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
           - {cell: "tf2.22-tfkeras-gpu4", labels: ["self-hosted", "linux", "gpu"], minutes: 405}
@@ -79,6 +92,35 @@ jobs:
           path: ${{ runner.temp }}/part
           overwrite: true
           retention-days: 7
+
+  newest:
+    # The newest releases of TensorFlow and Keras against the matrix's, on simulated devices.
+    if: github.event_name != 'push'
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install gpu-matrix
+        run: |
+          python -m venv "$RUNNER_TEMP/tool"
+          "$RUNNER_TEMP/tool/bin/pip" install --quiet "$INSTALL"
+          echo "$RUNNER_TEMP/tool/bin" >> "$GITHUB_PATH"
+      - name: Try the newest releases
+        run: exec gpu-matrix run --matrix "$MATRIX" --newest --out "$RUNNER_TEMP/newest"
+      - name: Write the job summary
+        if: ${{ !cancelled() }}
+        run: cat "$RUNNER_TEMP/newest/summary.md" >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v6
+        if: ${{ !cancelled() }}
+        with:
+          name: newest
+          path: ${{ runner.temp }}/newest
+          overwrite: true
 
   verdict:
     needs: [cell]

@@ -18,7 +18,7 @@ from gpu_matrix import assets
 from gpu_matrix.backends import shield
 from gpu_matrix.backends.base import Exit, Job, Mount, Poll, kernel_cache_variables
 from gpu_matrix.formats.records import BackendName
-from gpu_matrix.software import installers, locks
+from gpu_matrix.software import installers, locks, pythons
 from gpu_matrix.software.locks import Software
 from multi_gpu_bench.script.spec import SHIELD_VARIABLE
 
@@ -43,7 +43,7 @@ class VenvBackend:
         with FileLock(f"{folder}.lock"):
             if not (ready.exists() and python.exists()):
                 shutil.rmtree(folder, ignore_errors=True)
-                installers.uv(["venv", "--no-project", "--python", installers.PYTHON, folder], log)
+                pythons.make_venv(software.python, folder, log)
                 requirements = folder / "requirements.txt"
                 requirements.write_text(lock)
                 install = ["pip", "install", "--no-deps", "--require-hashes"]

@@ -22,6 +22,7 @@ from gpu_matrix.cli import (
     publish,
     report,
     run,
+    schema,
 )
 from gpu_matrix.errors import ExitCode, GpuMatrixError
 from gpu_matrix.interrupts import Interrupted, interruptible
@@ -31,6 +32,7 @@ COMMANDS = (
     run,
     list_cells,
     init,
+    schema,
     report,
     compare,
     explain,

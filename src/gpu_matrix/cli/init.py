@@ -21,6 +21,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def _init(args: Namespace) -> int:
+    from gpu_matrix.matrix.file import json_schema, schema_for_editors
+
     folder: Path = args.folder
     if taken := [str(folder / name) for name in _FILES if (folder / name).exists()]:
         raise InputError(f"Nothing was written: init would overwrite {' and '.join(taken)}.")
@@ -28,6 +30,9 @@ def _init(args: Namespace) -> int:
     for name in _FILES:
         (folder / name).write_bytes((_STARTER / name).read_bytes())
         print(f"Wrote {folder / name}")
+    if not (for_editors := folder / json_schema.FILE_NAME).exists():
+        for_editors.write_text(schema_for_editors())
+        print(f"Wrote {for_editors}")
     elsewhere = [] if folder == Path() else ["--matrix", str(folder / "matrix.yaml")]
     print(f"Run it with: {shlex.join(['gpu-matrix', 'run', *elsewhere])}")
     return ExitCode.OK

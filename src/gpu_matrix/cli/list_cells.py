@@ -51,6 +51,7 @@ def _describe(cell: Cell, matrix: Matrix) -> dict[str, Any]:
         "id": cell.id,
         "tensorflow": cell.environment.tensorflow,
         "keras": ("tf-keras " if cell.environment.legacy_keras else "") + cell.environment.keras,
+        "python": cell.environment.python,
         "gpus": cell.gpus,
         "workers": cell.workers,
         "shards": cell.shards,
@@ -65,7 +66,10 @@ def _print_table(rows: list[dict[str, Any]], baselines: int) -> None:
     from gpu_matrix.report import terminal, text
 
     rows = [row | {"profiles": ", ".join(row["profiles"]) or text.BLANK} for row in rows]
-    columns = ["id", "tensorflow", "keras", "gpus", "workers", "workload", "profiles"]
+    columns = ["id", "tensorflow", "keras", "python", "gpus", "workers", "workload", "profiles"]
+    if not any(row["python"] for row in rows):
+        columns.remove("python")
+    rows = [row | {"python": row["python"] or text.BLANK} for row in rows]
     if all(row["workers"] == 1 for row in rows):
         columns.remove("workers")
     console = Console()

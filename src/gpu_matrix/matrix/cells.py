@@ -1,7 +1,7 @@
 """The cells of a matrix, and how a run selects among them."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -164,6 +164,31 @@ def select(matrix: Matrix, profile: str = DEFAULT_PROFILE, only: Sequence[str] =
         c.environment.id for c in matrix.all_cells if c.environment not in rows
     )
     return Selection(cells, tuple(cell.plain() for cell in baselines.values()), tuple(left_out))
+
+
+def with_successor(
+    selection: Selection, successor_of: Callable[[Environment], Environment]
+) -> Selection:
+    """Only the cells of the selection's newest row, and the same cells on that row's successor."""
+    newest = max((cell.environment for cell in selection.cells), key=lambda row: row.sort_key)
+    rows = dict.fromkeys([newest, successor_of(newest)])
+
+    def in_both(cells: Sequence[Cell]) -> tuple[Cell, ...]:
+        own = [cell for cell in cells if cell.environment == newest]
+        by_workload = dict.fromkeys(cell.workload.name for cell in own)
+        return tuple(
+            replace(cell, environment=row)
+            for name in by_workload
+            for row in rows
+            for cell in own
+            if cell.workload.name == name
+        )
+
+    dropped = (cell.environment.id for cell in selection.cells)
+    left_out = dict.fromkeys([*selection.rows_left_out, *dropped]).keys() - {r.id for r in rows}
+    return Selection(
+        in_both(selection.cells), in_both(selection.baselines), tuple(sorted(left_out))
+    )
 
 
 def split_globs(only: Sequence[str]) -> list[str]:

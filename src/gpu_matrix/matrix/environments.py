@@ -1,12 +1,14 @@
-"""Which TensorFlow releases exist, and the Keras that goes with each."""
+"""Which TensorFlow releases exist, and the Keras and the Pythons that go with each."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
 TF_KERAS = "tf-keras"
+PYTHONS = ("3.11", "3.12", "3.13", "3.14")
+DEFAULT_PYTHON = "3.11"  # every supported TensorFlow has wheels for it
 
 
 class Series(NamedTuple):
@@ -16,17 +18,18 @@ class Series(NamedTuple):
     keras: str
     oldest_keras: str
     tf_keras: str
+    newest_python: str
 
 
 SERIES = {
-    "2.15": Series((1,), "2.15.0", "2.15.0", "2.15.1"),
-    "2.16": Series((1, 2), "3.3.3", "3.0.0", "2.16.0"),
-    "2.17": Series((0, 1), "3.5.0", "3.2.0", "2.17.0"),
-    "2.18": Series((0, 1), "3.8.0", "3.5.0", "2.18.0"),
-    "2.19": Series((0, 1), "3.10.0", "3.5.0", "2.19.0"),
-    "2.20": Series((0,), "3.11.3", "3.10.0", "2.20.1"),
-    "2.21": Series((0,), "3.13.2", "3.12.0", "2.21.0"),
-    "2.22": Series((0,), "3.16.0", "3.12.0", "2.22.0"),
+    "2.15": Series((1,), "2.15.0", "2.15.0", "2.15.1", "3.11"),
+    "2.16": Series((1, 2), "3.3.3", "3.0.0", "2.16.0", "3.12"),
+    "2.17": Series((0, 1), "3.5.0", "3.2.0", "2.17.0", "3.12"),
+    "2.18": Series((0, 1), "3.8.0", "3.5.0", "2.18.0", "3.12"),
+    "2.19": Series((0, 1), "3.10.0", "3.5.0", "2.19.0", "3.12"),
+    "2.20": Series((0,), "3.11.3", "3.10.0", "2.20.1", "3.13"),
+    "2.21": Series((0,), "3.13.2", "3.12.0", "2.21.0", "3.13"),
+    "2.22": Series((1, 0), "3.16.0", "3.12.0", "2.22.0", "3.14"),
 }
 _LAST_KERAS_PATCH = {"3.0": 5, "3.1": 1, "3.2": 1, "3.3": 3, "3.4": 1, "3.9": 2, "3.11": 3}
 _LAST_KERAS_PATCH |= {"3.12": 4, "3.13": 2, "3.14": 1, "3.15": 1}
@@ -37,12 +40,19 @@ class Environment:
     """The exact TensorFlow and Keras that a row of the matrix installs.
 
     With `legacy_keras`, `keras` is the version of the tf-keras package, and cells
-    need TF_USE_LEGACY_KERAS=1.
+    need TF_USE_LEGACY_KERAS=1. `python` is None unless the row names one.
     """
 
     tensorflow: str
     keras: str
     legacy_keras: bool = False
+    python: str | None = None
+
+    @property
+    def pythons(self) -> tuple[str, ...]:
+        """Those that this TensorFlow has wheels for, as far as that is known."""
+        known = SERIES.get(self.series)
+        return PYTHONS[: PYTHONS.index(known.newest_python) + 1] if known else PYTHONS
 
     @property
     def series(self) -> str:
@@ -56,21 +66,23 @@ class Environment:
     def with_default_keras(self) -> "Environment":
         """The same TensorFlow with the Keras of its time, where that is known."""
         known = SERIES.get(self.series)
-        return Environment(self.tensorflow, known.keras) if known else self
+        return replace(self, keras=known.keras, legacy_keras=False) if known else self
 
     @property
     def id(self) -> str:
-        """Such as tf2.22, tf2.16.1, tf2.22-tfkeras or tf2.22-keras3.12.0."""
+        """Such as tf2.22, tf2.16.1, tf2.22-tfkeras, tf2.22-keras3.12.0 or tf2.22-py3.13."""
         known = SERIES.get(self.series)
         default_patch = known and self.tensorflow == f"{self.series}.{known.patches[-1]}"
         name = f"tf{self.series if default_patch else self.tensorflow}"
         if self.legacy_keras:
-            return f"{name}-tfkeras"
-        return name if self.has_default_keras else f"{name}-keras{self.keras}"
+            name += "-tfkeras"
+        elif not self.has_default_keras:
+            name += f"-keras{self.keras}"
+        return f"{name}-py{self.python}" if self.python else name
 
     @property
-    def sort_key(self) -> tuple[Version, Version]:
-        return Version(self.tensorflow), Version(self.keras)
+    def sort_key(self) -> tuple[Version, ...]:
+        return Version(self.tensorflow), Version(self.keras), Version(self.python or "0")
 
     def requirements(self, cuda: bool = False) -> tuple[str, ...]:
         """The pins to install."""
@@ -82,11 +94,36 @@ class Environment:
         return tensorflow, *unused, f"{TF_KERAS}=={self.keras}"
 
 
-def resolve(tensorflow: str, keras: str | None = None) -> Environment:
+def resolve(tensorflow: str, keras: str | None = None, python: str | None = None) -> Environment:
     """Turn versions as typed into exact ones, or raise a ValueError that suggests a fix.
 
     A release newer than SERIES is accepted when it is given in full, with its Keras.
     """
+    environment = _with_keras(tensorflow, keras)
+    if python is None:
+        return environment
+    if (named := parse_python(python)) not in environment.pythons:
+        first = next(name for name, each in SERIES.items() if each.newest_python >= named)
+        raise ValueError(
+            f"TensorFlow {environment.series} has no wheels for Python {named}. Use Python "
+            f"{' or '.join(environment.pythons)}, or TensorFlow {first} or later."
+        )
+    return replace(environment, python=named)
+
+
+def parse_python(text: str) -> str:
+    """Read 3.13, 3.13.x, py3.13, python3.13 and cp313."""
+    match = re.fullmatch(
+        r"(?:c?python|py|cp)?[-\s=]*3\.?(\d+)(?:\.[x*]|(\.\d+))?", text.strip().lower()
+    )
+    if match is None or (version := f"3.{match[1]}") not in PYTHONS:
+        raise ValueError(f"{text!r} is not a supported Python. Choose from: {', '.join(PYTHONS)}.")
+    if match[2]:
+        raise ValueError(f'the patch release of Python cannot be chosen. Write "{version}".')
+    return version
+
+
+def _with_keras(tensorflow: str, keras: str | None) -> Environment:
     version = parse_version(tensorflow, "TensorFlow")
     series = _minor(version)
     known = SERIES.get(series)

@@ -16,7 +16,7 @@ from gpu_matrix.running import staging
 from gpu_matrix.running.host import Host, scratch_for
 from gpu_matrix.running.options import LaunchOptions
 from gpu_matrix.running.run_folder import INITIAL_WEIGHTS
-from gpu_matrix.software import locks
+from gpu_matrix.software import locks, pythons
 from gpu_matrix.software.locks import Software
 from multi_gpu_bench.cell.spec import SPEC_VARIABLE, CellSpec, WorkloadSpec
 
@@ -38,7 +38,10 @@ class Lab(Host):
         self._workloads: dict[tuple[str, bool], staging.StagedWorkload] = {}
 
     def software(self, cell: Cell) -> Software:
-        return Software(cell.environment, not self.simulated, cell.workload.requirements)
+        environment = cell.environment
+        if self.backend.name == "venv":
+            environment = pythons.with_one_at_hand(environment)
+        return Software(environment, not self.simulated, cell.workload.requirements)
 
     def staged(self, cell: Cell) -> staging.StagedWorkload:
         """Raises an InputError if the workload's files are missing or damaged."""

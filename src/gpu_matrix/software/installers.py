@@ -11,9 +11,10 @@ import psutil
 from uv import find_uv_bin
 
 from gpu_matrix.errors import BuildError, DiskFullError
+from gpu_matrix.matrix.environments import DEFAULT_PYTHON
 from gpu_matrix.software.index_settings import uv_variables
 
-PYTHON = "3.11"
+PYTHON = DEFAULT_PYTHON
 NO_SPACE = "no space left on device"
 _TIME_LIMIT_SECONDS = 3600
 _running: set[subprocess.Popen[bytes]] = set()

@@ -4,18 +4,18 @@ import platform
 import re
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from gpu_matrix import assets
-from gpu_matrix.matrix.environments import Environment
+from gpu_matrix.matrix.environments import DEFAULT_PYTHON, Environment
 from gpu_matrix.matrix.file import load_matrix
 from gpu_matrix.software import installers
 from multi_gpu_common.files import write_atomically
 
-# Debian 12, on which both base images are built.
+# Debian 12, the oldest system under any base image.
 GLIBC_MINOR = 36
 
 
@@ -33,6 +33,10 @@ class Software:
         return "cuda" if self.cuda else "cpu"
 
     @property
+    def python(self) -> str:
+        return self.environment.python or DEFAULT_PYTHON
+
+    @property
     def name(self) -> str:
         own = self.pins or self.extra
         extra = f"-with-{assets.digest(own)[:8]}" if own else ""
@@ -43,6 +47,15 @@ class Software:
         """The same TensorFlow with the Keras of its time and nothing else, unless this is it."""
         parent = Software(self.environment.with_default_keras(), self.cuda)
         return None if parent == self else parent
+
+    @property
+    def nearest(self) -> "Software | None":
+        """The software whose pins this keeps where it can, so that the two differ in little."""
+        if self.pins:
+            return None
+        if self.parent is None and self.environment.python:
+            return Software(replace(self.environment, python=None), self.cuda)
+        return self.parent
 
     def requirements(self) -> list[str]:
         if self.pins:
@@ -58,7 +71,7 @@ def lock_for(software: Software, log: Path) -> str:
     shipped = assets.LOCKS / f"{software.name}.txt"
     if shipped.exists() and (text := shipped.read_text()).startswith(_header(software, machine)):
         return text
-    preferred = lock_for(software.parent, log) if software.parent and not software.pins else ""
+    preferred = lock_for(software.nearest, log) if software.nearest else ""
     key = assets.digest([_header(software, machine), preferred])[:12]
     cached = assets.cache_dir() / "locks" / f"{software.name}-{key}.txt"
     cached.parent.mkdir(parents=True, exist_ok=True)
@@ -79,16 +92,23 @@ def added_to(parent_lock: str, lock: str) -> list[str]:
     return [entry for entry in entries(lock) if entry.partition("\\\n")[0] not in installed]
 
 
-def refresh(matrix_file: Path) -> None:
+def refresh(matrix_file: Path, only_new: bool = False) -> None:
     """Rewrite ci/locks with the newest dependencies of every version in a matrix file."""
-    environments = {cell.environment for cell in load_matrix(matrix_file).all_cells}
-    wanted = [Software(environment, cuda) for environment in environments for cuda in (False, True)]
     locks: dict[Software, str] = {}
     log = assets.cache_dir() / "lock.log"
     log.unlink(missing_ok=True)
-    for software in sorted(wanted, key=lambda each: (each.parent is not None, each.name)):
-        preferred = locks.get(software.parent, "") if software.parent else ""
-        locks[software] = _resolve(software, "x86_64", preferred, log)
+
+    def lock(software: Software) -> str:
+        if software not in locks:
+            preferred = lock(software.nearest) if software.nearest else ""
+            shipped = assets.LOCKS / f"{software.name}.txt"
+            kept = shipped.read_text() if only_new and shipped.exists() else None
+            locks[software] = kept or _resolve(software, "x86_64", preferred, log)
+        return locks[software]
+
+    for cell in load_matrix(matrix_file).all_cells:
+        for cuda in (False, True):
+            lock(Software(cell.environment, cuda))
     for old in assets.LOCKS.glob("tf*.txt"):
         old.unlink()
     for software, text in locks.items():
@@ -97,7 +117,7 @@ def refresh(matrix_file: Path) -> None:
 
 def _header(software: Software, machine: str) -> str:
     requirements = " ".join(software.requirements())
-    return f"# Generated for Python {installers.PYTHON} on {machine} from: {requirements}\n"
+    return f"# Generated for Python {software.python} on {machine} from: {requirements}\n"
 
 
 def _resolve(software: Software, machine: str, preferred: str, log: Path) -> str:
@@ -112,14 +132,20 @@ def _resolve(software: Software, machine: str, preferred: str, log: Path) -> str
         wanted.write_text("\n".join(requirements))
         output.write_text(preferred)  # uv keeps the pins that it finds there, where it can
         how = "--no-deps" if software.pins else "--only-binary=:all:"
-        compile_with_uv(wanted, output, log, "--generate-hashes", how, *left_out, machine=machine)
+        options = ["--generate-hashes", how, *left_out]
+        compile_with_uv(wanted, output, log, *options, machine=machine, python=software.python)
         sources = [line for line in software.pins if line.startswith("-")]
         lines = [*sources, *entries(output.read_text())]
         return _header(software, machine) + "\n".join(lines) + "\n"
 
 
 def compile_with_uv(
-    wanted: Path, output: Path, log: Path, *options: str, machine: str = platform.machine()
+    wanted: Path,
+    output: Path,
+    log: Path,
+    *options: str,
+    machine: str = platform.machine(),
+    python: str = DEFAULT_PYTHON,
 ) -> None:
     """Resolve for the Python and the system of a cell."""
     target = [f"--python-platform={machine}-manylinux_2_{GLIBC_MINOR}"]
@@ -127,7 +153,7 @@ def compile_with_uv(
         [
             *("pip", "compile", "--quiet", wanted, "--output-file", output),
             *("--no-header", "--no-annotate", *options),
-            *("--python-version", installers.PYTHON, "--python", sys.executable),
+            *("--python-version", python, "--python", sys.executable),
             *(target if sys.platform == "linux" else []),
         ],
         log,
@@ -135,4 +161,4 @@ def compile_with_uv(
 
 
 if __name__ == "__main__":
-    refresh(assets.DEFAULT_MATRIX)
+    refresh(assets.DEFAULT_MATRIX, only_new="--only-new" in sys.argv)

@@ -13,8 +13,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from gpu_matrix.errors import InputError
+from gpu_matrix.matrix.environments import DEFAULT_PYTHON
 from gpu_matrix.matrix.file.document import decode
-from gpu_matrix.software import installers
+from gpu_matrix.software import pythons
 
 MAX_BYTES = 4 * 2**20
 _OWN_PACKAGE = "keras-multi-gpu"  # cells get this copy of it
@@ -29,13 +30,6 @@ _LONG_NAMES |= {"-i": "--index-url", "-f": "--find-links"}
 _SOURCES = {"--index-url", "--extra-index-url", "--find-links", "--no-index"}
 _WITHOUT_EFFECT = {"--pre", "--prefer-binary", "--only-binary", "--no-binary", "--trusted-host"}
 _WITHOUT_EFFECT |= {"--require-hashes", "--use-feature"}
-_CELL = {
-    "python_version": installers.PYTHON,
-    "python_full_version": platform.python_version()
-    if platform.python_version().startswith(f"{installers.PYTHON}.")
-    else f"{installers.PYTHON}.0",
-    "extra": "",
-}
 
 
 @dataclass
@@ -47,15 +41,16 @@ class Wanted:
     sources: list[str] = field(default_factory=list)  # such as --extra-index-url URL
     folders: list[Path] = field(default_factory=list)  # local projects, as in `-e .`
     notes: list[str] = field(default_factory=list)
+    python: str = DEFAULT_PYTHON
 
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys(each.name for each in self.requirements))
 
 
-def read(flag: str, given: Sequence[str], cuda: bool) -> Wanted:
+def read(flag: str, given: Sequence[str], cuda: bool, python: str = DEFAULT_PYTHON) -> Wanted:
     """Each of `given` is a file or a requirement. A later one replaces what an earlier names."""
-    reader = _Reader(cuda)
+    reader = _Reader(cuda, python)
     for text in given:
         earlier, reader.wanted.requirements = reader.wanted.requirements, []
         path = Path(text)
@@ -79,8 +74,10 @@ def read(flag: str, given: Sequence[str], cuda: bool) -> Wanted:
 
 
 class _Reader:
-    def __init__(self, cuda: bool) -> None:
-        self.wanted = Wanted()
+    def __init__(self, cuda: bool, python: str) -> None:
+        self.wanted = Wanted(python=python)
+        in_full = platform.python_version() if python == pythons.HOST else f"{python}.0"
+        self._markers = {"python_version": python, "python_full_version": in_full, "extra": ""}
         self.unusable: set[str] = set()
         self._cuda = cuda
         self._seen: set[tuple[Path, bool]] = set()
@@ -117,7 +114,7 @@ class _Reader:
             self.wanted.notes.append(f"{where} was left out, as it names no package of an index.")
             return
         requirement = _parse(text, where)
-        if requirement.marker and not requirement.marker.evaluate(_CELL):
+        if requirement.marker and not requirement.marker.evaluate(self._markers):
             return
         requirement.marker, name = None, canonicalize_name(requirement.name)
         requirement.name = "tensorflow" if _TENSORFLOW_BUILDS.fullmatch(name) else name

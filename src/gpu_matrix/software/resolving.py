@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from gpu_matrix.errors import BuildError, InputError
-from gpu_matrix.matrix.environments import SERIES, Environment
+from gpu_matrix.matrix.environments import DEFAULT_PYTHON, SERIES, Environment
 from gpu_matrix.software import installers, locks
 from gpu_matrix.software.locks import Software
 from gpu_matrix.software.requirements import Wanted
@@ -43,7 +43,9 @@ class Resolved:
 
     @property
     def software(self) -> Software:
-        environment = Environment(str(self.version("tensorflow")), str(self.version("keras")))
+        python = None if self.wanted.python == DEFAULT_PYTHON else self.wanted.python
+        tensorflow, keras = str(self.version("tensorflow")), str(self.version("keras"))
+        environment = Environment(tensorflow, keras, python=python)
         return Software(environment, self.cuda, pins=(*self.wanted.sources, *self.pins.values()))
 
 
@@ -58,7 +60,9 @@ def resolve(wanted: Wanted, cuda: bool, kept: Sequence[str] = ()) -> Resolved:
         output.write_text("\n".join(kept))
         own_log = Path(scratch, "log")
         try:
-            locks.compile_with_uv(given, output, own_log, f"--constraint={limits}")
+            locks.compile_with_uv(
+                given, output, own_log, f"--constraint={limits}", python=wanted.python
+            )
         except BuildError:
             said = " ".join(installers.read_tail(own_log).translate(_DRAWINGS).split())
             if "No solution found" in said:
@@ -106,14 +110,12 @@ def _any_release(requirement: Requirement) -> Requirement:
     return requirement if requirement.url else Requirement(requirement.name + extras)
 
 
-def releases(name: str, sources: Sequence[str]) -> list[Version]:
+def releases(name: str, sources: Sequence[str], python: str = DEFAULT_PYTHON) -> list[Version]:
     """A package's final releases for a cell's Python, oldest first. pip leaves out yanked ones."""
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, "log")
         options = [word for source in sources for word in shlex.split(source)]
-        installers.pip(
-            ["index", "versions", name, f"--python-version={installers.PYTHON}", *options], log
-        )
+        installers.pip(["index", "versions", name, f"--python-version={python}", *options], log)
         listed = re.search(r"^Available versions: (.*)", log.read_text(), re.MULTILINE)
     if listed is None:
         raise BuildError(f"The package index did not list the releases of {name}.")

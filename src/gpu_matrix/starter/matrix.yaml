@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=matrix.schema.json
 # Run this with `gpu-matrix run`, and list its cells with `gpu-matrix list`.
 tensorflow: ["2.20", "2.22"]
 gpus: [1, 2, 4]

@@ -14,7 +14,7 @@ from gpu_matrix.report.terminal import print_line
 from gpu_matrix.running import run_folder, script_files
 from gpu_matrix.running.host import Host, scratch_for
 from gpu_matrix.running.options import CheckOptions
-from gpu_matrix.software import requirements, resolving
+from gpu_matrix.software import pythons, requirements, resolving
 from gpu_matrix.software.resolving import ConflictError, Resolved
 from gpu_matrix.upgrade import wording
 from gpu_matrix.upgrade.bisecting import Bisection
@@ -31,7 +31,7 @@ def check_upgrade(options: CheckOptions, console: Console, progress: Console) ->
     script_files.check_script(options.script)
     folder = options.out / run_folder.CHECK
     with scratch_for(options.out) as scratch, closing(Host(options, scratch)) as host:
-        old, new, notes = _environments(options, cuda=not host.simulated)
+        old, new, notes = _environments(options, host)
         run_folder.set_aside(options.out, [run_folder.CHECK])
         try:
             check = _compare(options, host, old, new, lambda text: print_line(progress, text))
@@ -47,19 +47,35 @@ def check_upgrade(options: CheckOptions, console: Console, progress: Console) ->
     return ExitCode.HOST if any(fit.problem for fit in check.fits) else ExitCode.OK
 
 
-def _environments(options: CheckOptions, cuda: bool) -> tuple[Resolved, Resolved, list[str]]:
+def _environments(options: CheckOptions, host: Host) -> tuple[Resolved, Resolved, list[str]]:
+    """On the first Python for which both sides can be installed."""
+    conflicts = []
+    for python in pythons.for_a_script(host.backend.name == "venv"):
+        try:
+            old, new, notes = _environments_on(python, options, cuda=not host.simulated)
+        except ConflictError as error:
+            conflicts.append(error)
+        else:
+            moved = f"Both environments have Python {python}, as they cannot have {pythons.HOST}."
+            return old, new, notes if python == pythons.HOST else [*notes, moved]
+    raise conflicts[0]
+
+
+def _environments_on(
+    python: str, options: CheckOptions, cuda: bool
+) -> tuple[Resolved, Resolved, list[str]]:
     have, want = (
-        requirements.read(flag, given, cuda)
+        requirements.read(flag, given, cuda, python)
         for flag, given in (("--old", options.old), ("--new", options.new))
     )
     try:
         old = resolving.resolve(have, cuda)
     except ConflictError as error:
-        raise InputError(f"--old cannot be installed. {error}") from None
+        raise ConflictError(f"--old cannot be installed. {error}") from None
     try:
         new = resolving.lay_over(old, want)
     except ConflictError as error:
-        raise InputError(f"--new cannot be installed. {error}") from None
+        raise ConflictError(f"--new cannot be installed. {error}") from None
     notes = list(dict.fromkeys([*have.notes, *want.notes]))
     for name in ("tensorflow", "keras"):
         if not any(each.name == name and each.specifier for each in have.requirements):

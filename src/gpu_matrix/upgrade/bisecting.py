@@ -94,7 +94,8 @@ class Bisection:
         except InvalidVersion:  # it was added, or comes from a URL
             return []
         low, high = sorted((start, end))
-        found = [v for v in resolving.releases(name, self._new.wanted.sources) if low < v < high]
+        listed = resolving.releases(name, self._new.wanted.sources, self._new.wanted.python)
+        found = [each for each in listed if low < each < high]
         return [str(each) for each in sorted(found, reverse=start > end)]
 
     def _environment(self, pins: Pins) -> Resolved:

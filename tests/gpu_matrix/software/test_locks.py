@@ -5,7 +5,7 @@ import pytest
 
 from gpu_matrix import assets
 from gpu_matrix.backends import images
-from gpu_matrix.matrix.environments import resolve
+from gpu_matrix.matrix.environments import SERIES, resolve
 from gpu_matrix.matrix.file import load_matrix
 from gpu_matrix.software import locks
 from gpu_matrix.software.index_settings import uv_variables
@@ -67,6 +67,30 @@ def test_an_image_is_built_once_for_its_inputs(tmp_path, monkeypatch):
     edited.write_text("FROM scratch")
     monkeypatch.setattr(assets, "DOCKERFILE", edited)
     assert ensure() != usual
+
+
+def test_another_python_gets_its_own_base_image_and_wheels(tmp_path, monkeypatch):
+    downloads = []
+    monkeypatch.setattr(
+        images.installers, "pip", lambda arguments, log: downloads.append(arguments)
+    )
+    engine = RecordingEngine()
+    engine.built["python:3.13-slim-bookworm"] = None
+    colab = Software(resolve("2.20", "3.13.2", "3.13"))
+    below, added = engine.built[
+        images.ensure_image(engine, "base", colab, tmp_path, tmp_path / "log")
+    ]
+    assert "keras==3.13.2" in added
+    assert engine.built[below][0] == "python:3.13-slim-bookworm"
+    assert {each[each.index("--python-version") + 1] for each in downloads} == {"3.13"}
+
+
+def test_the_wrapper_counts_the_matrixs_newest_releases_as_tested():
+    tested = pytest.importorskip("multi_gpu.compat.tested")
+    newest = max(ENVIRONMENTS, key=lambda row: row.sort_key)
+    assert newest.series == tested.NEWEST_TENSORFLOW
+    assert newest.keras.startswith(f"{tested.NEWEST_KERAS}.")
+    assert {row.series for row in ENVIRONMENTS} == set(SERIES)
 
 
 def test_uv_gets_the_settings_of_pip_unless_it_has_its_own(tmp_path, monkeypatch):

@@ -55,7 +55,7 @@ def test_github_runs_each_cell_as_a_job_and_never_for_a_pull_request(generate):
     assert first[1]["labels"] == ["self-hosted", "linux", "gpu-2"]
     assert later[0]["first"] == "tf2.22-gpu1-own"
     assert jobs["verdict"]["needs"] == ["cell", "later"]
-    assert set(workflow["on"]) == {"push", "workflow_dispatch"}
+    assert set(workflow["on"]) == {"push", "schedule", "workflow_dispatch"}
     assert "github.ref == 'refs/heads/main'" in jobs["publish"]["if"]
     assert [name for name, job in jobs.items() if "permissions" in job] == ["publish"]
     assert all("timeout-minutes" in job for job in jobs.values())
@@ -86,7 +86,21 @@ def test_every_command_in_the_pipelines_is_one_that_gpu_matrix_takes(generate):
     assert {c.split()[0] for c in commands} == {"doctor", "run", "merge", "publish", "compare"}
     for command in commands:
         words = shlex.split(re.sub(r"\$\{FIRST:\+(.*)\}", r"\1", command))
-        assert getattr(build_parser().parse_args(words), "require_gpu", True)
+        assert getattr(build_parser().parse_args(words), "require_gpu", True) != (
+            "--newest" in words
+        )
+
+
+def test_a_scheduled_job_tries_the_newest_releases_without_a_gpu_runner(generate):
+    jobs, gitlab = generate("github")["jobs"], generate("gitlab")["newest"]
+    assert (jobs["newest"]["runs-on"], jobs["newest"]["if"]) == (
+        "ubuntu-latest",
+        "github.event_name != 'push'",
+    )
+    assert any("--newest" in step.get("run", "") for step in jobs["newest"]["steps"])
+    assert "github.event_name != 'schedule'" in jobs["cell"]["if"]
+    assert gitlab["rules"] == [{"if": '$CI_PIPELINE_SOURCE == "schedule"'}]
+    assert "--newest" in gitlab["script"][0] and "tags" not in gitlab
 
 
 @pytest.mark.parametrize("value", ["${{ github.actor }}", "a\nb"])

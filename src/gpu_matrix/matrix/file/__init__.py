@@ -13,13 +13,13 @@ from gpu_matrix import assets
 from gpu_matrix.errors import MatrixFileError
 from gpu_matrix.formats.records import Acceptance
 from gpu_matrix.matrix.cells import Matrix
-from gpu_matrix.matrix.file import document, typography
+from gpu_matrix.matrix.file import document, json_schema, typography
 from gpu_matrix.matrix.file.document import DocumentError, Location, Node
 from gpu_matrix.matrix.file.expansion import expand
 from gpu_matrix.matrix.file.filters import EntryError
 from gpu_matrix.matrix.file.schema import FORMAT, MatrixFile
 
-__all__ = ["find_matrix", "load_matrix"]
+__all__ = ["find_matrix", "load_matrix", "schema_for_editors"]
 
 _MOST_PROBLEMS_SHOWN = 10
 _EXAMPLES = {"tensorflow": 'tensorflow: ["2.20", "2.22"]', "gpus": "gpus: [1, 2, 4]"}
@@ -54,6 +54,10 @@ def load_matrix(path: Path) -> Matrix:
         if (mended := typography.mend(text)) == text:
             raise
         return _load(path, mended, sha256)
+
+
+def schema_for_editors() -> str:
+    return json_schema.render(MatrixFile)
 
 
 @contextmanager

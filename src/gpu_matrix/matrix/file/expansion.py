@@ -174,7 +174,7 @@ def _points(
     file: schema.MatrixFile, workloads: list[str]
 ) -> tuple[set[Point], dict[str, set[Point]]]:
     """The cells that any profile may select, and those included for named profiles."""
-    rows = {row.environment for row in file.tensorflow}
+    rows = _rows(schema.Include(), file, ())
     budget = MAX_CELLS
 
     def cross(location: Location, *axes: Iterable[object]) -> Iterator[Point]:
@@ -198,7 +198,7 @@ def _points(
             cross(
                 location,
                 workload_names(include.workload, workloads, location) or workloads,
-                _included_rows(include, file, location),
+                _rows(include, file, location),
                 include.workers or file.workers,
                 include.gpus or file.gpus,
             )
@@ -221,16 +221,19 @@ def _in_order(points: set[Point], workloads: list[str]) -> list[Point]:
     )
 
 
-def _included_rows(
-    include: schema.Include, file: schema.MatrixFile, location: Location
-) -> list[Environment]:
-    try:
-        return [
-            environments.resolve(row.version, include.keras or row.keras)
-            for row in include.tensorflow or file.tensorflow
-        ]
-    except ValueError as error:
-        raise EntryError((*location, "keras"), str(error)) from None
+def _rows(include: schema.Include, file: schema.MatrixFile, location: Location) -> set[Environment]:
+    """What an include names comes before what its row names, and that before the file's Python."""
+    rows = set()
+    for row in include.tensorflow or file.tensorflow:
+        key, keras = "keras", include.keras or row.keras
+        try:
+            environments.resolve(row.version, keras)
+            key = "python"
+            for python in include.python or (row.python or file.python,):
+                rows.add(environments.resolve(row.version, keras, python))
+        except ValueError as error:
+            raise EntryError((*location, key), str(error)) from None
+    return rows
 
 
 def _shards(file: schema.MatrixFile, points: list[Point]) -> int:

@@ -39,7 +39,7 @@ def without(rules: Sequence[schema.Filter], points: set[Point], location: Locati
 
 def in_profile(name: str, section: schema.Profile, points: set[Point]) -> set[Point]:
     location = ("profiles", name)
-    if name == DEFAULT_PROFILE and section.tensorflow is None and section.keras is None:
+    if name == DEFAULT_PROFILE and not (section.tensorflow or section.keras or section.python):
         section = section.model_copy(update={"tensorflow": ["oldest", "newest"]})
     kept = without(section.exclude, points, (*location, "exclude"))
     return _matching(section, points, location) & kept
@@ -49,11 +49,13 @@ def _matching(rule: schema.Filter, points: set[Point], location: Location) -> se
     """A value that no cell has is a slip of the pen, so it is an error rather than ignored."""
     rows = sorted_rows({point.environment for point in points})
     wanted_rows = set(rows)
-    if rule.keras:
-        wanted_rows = _each_match(rule.keras, rows, _rows_with_keras, (*location, "keras"))
-    if rule.tensorflow:
-        among = sorted_rows(wanted_rows)
-        wanted_rows = _each_match(rule.tensorflow, among, _rows_named, (*location, "tensorflow"))
+    for key, words, find in (
+        ("keras", rule.keras, _rows_with_keras),
+        ("python", rule.python, _rows_with_python),
+        ("tensorflow", rule.tensorflow, _rows_named),  # last, as `newest` means among the others
+    ):
+        if words:
+            wanted_rows = _each_match(words, sorted_rows(wanted_rows), find, (*location, key))
     for axis, counts in (("gpus", rule.gpus), ("workers", rule.workers)):
         known = {getattr(point, axis) for point in points}
         for count in set(counts or ()) - known:
@@ -84,8 +86,8 @@ def _each_match(
         except ValueError:
             matches = []
         if not matches:
-            is_keras = location[-1] == "keras"
-            known = dict.fromkeys(row.keras if is_keras else row.series for row in rows)
+            field = "series" if location[-1] == "tensorflow" else str(location[-1])
+            known = dict.fromkeys(getattr(row, field) or "default" for row in rows)
             message = f"no cell has {location[-1]}: {word}. {suggest(word + '0', known)}"
             raise EntryError((*location, index), message)
         found.update(matches)
@@ -112,6 +114,12 @@ def _rows_with_keras(word: str, rows: list[Environment]) -> list[Environment]:
         return [row for row in rows if row.legacy_keras]
     wanted = (int(word),) if word.isdecimal() else environments.parse_version(word, "Keras").release
     return [row for row in rows if Version(row.keras).release[: len(wanted)] == wanted]
+
+
+def _rows_with_python(word: str, rows: list[Environment]) -> list[Environment]:
+    """A version, or default for the rows that name none."""
+    wanted = None if word == "default" else environments.parse_python(word)
+    return [row for row in rows if row.python == wanted]
 
 
 def workload_names(words: list[str] | None, known: Iterable[str], location: Location) -> list[str]:

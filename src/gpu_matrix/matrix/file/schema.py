@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
 from gpu_matrix.matrix import environments
 from gpu_matrix.matrix.cells import BUILTIN_WORKLOAD
 from gpu_matrix.matrix.file import values
 from gpu_matrix.matrix.file.document import canonical_key
+from gpu_matrix.matrix.file.json_schema import AlsoWritten, or_as
 from gpu_matrix.matrix.file.values import Axis, Count, Listed, Name, Positive, ProfileName
 
 FORMAT = 1
@@ -20,6 +21,8 @@ _SYNONYMS = {"tf": "tensorflow", "versions": "tensorflow", "devices": "gpus", "n
 _SYNONYMS |= {"num_gpus": "gpus", "n_gpus": "gpus", "time_limit": "timeout", "path": "file"}
 _SYNONYMS |= {"direction": "goal", "mode": "goal", "version": "format", "schema": "format"}
 _SYNONYMS |= {"arguments": "args", "argv": "args"}
+
+_OR_BLANK = AlsoWritten(lambda _: [{"type": "null"}])
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -31,6 +34,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 class Section(BaseModel):
     """A mapping whose keys may be in any letter case, and must all be known."""
+
+    # Editors show the fields' docstrings.
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     shorthand: ClassVar[str | None] = None  # The key that a bare value stands for.
 
@@ -64,22 +70,31 @@ class Row(Section):
 
     shorthand = "version"
 
-    version: str
-    keras: str | None = None
+    version: values.TensorFlow
+    """The version of TensorFlow, such as "2.22"."""
+    keras: values.Keras | None = None
+    """A version of Keras, or tf-keras. By default, the one that was current with TensorFlow."""
+    python: values.Python | None = None
+    """The version of Python, such as "3.13"."""
 
     @property
     def environment(self) -> environments.Environment:
-        return environments.resolve(self.version, self.keras)
+        return environments.resolve(self.version, self.keras, self.python)
 
     @model_validator(mode="after")
     def _exists(self) -> Self:
-        environments.resolve(self.version, self.keras)
+        environments.resolve(self.version, self.keras, self.python)
         return self
+
+
+RowOrVersion = Annotated[Row, or_as(values.TensorFlow)]
 
 
 class Tolerances(Section):
     plain: values.Tolerance | None = None
+    """How far the metric may be from plain Keras's."""
     versions: values.Tolerance | None = None
+    """How far the metric may be from that of another version."""
 
     @classmethod
     def from_text(cls, text: str) -> Any:
@@ -90,28 +105,46 @@ class Overrides(Section):
     """Settings, which the file, a profile, a workload or a workload's profile may give."""
 
     epochs: Positive | None = None
+    """Passes over the data."""
     batch_size: Positive | None = None
+    """Rows in a batch, over all devices."""
     train_rows: Positive | None = None
+    """Train on only this many of the first rows."""
     seed: values.Seed | None = None
+    """Seeds the initial weights, the order of the rows and dropout."""
     threads: Count | None = None
+    """TensorFlow's thread counts."""
     onednn: bool | None = None
+    """Whether TensorFlow uses oneDNN's CPU kernels."""
     tests: Annotated[Literal["none", "fast", "all"], BeforeValidator(values.lowercase)] | None = (
         None
     )
+    """Which of the wrapper's tests each cell runs."""
     floor: values.MetricValue | None = None
-    tolerance: Tolerances = Tolerances()
+    """The worst value of the metric that passes, such as 0.95 or 95%."""
+    tolerance: Annotated[Tolerances, or_as(values.Tolerance)] = Tolerances()
+    """How far the metric may be from other cells'. By default, the noise is measured."""
     timeout: values.Seconds | None = None
+    """The time limit for each cell, such as 15m."""
     memory: values.Bytes | None = None
+    """The limit on each cell's host memory, such as 4g."""
 
 
 class Filter(Section):
     """Matches the cells that have one of the given values for every key that is given."""
 
     tensorflow: Axis[str] | None = None
+    """Versions, ids of rows, oldest, newest or all."""
     keras: Axis[str] | None = None
+    """Versions, tf-keras or default."""
+    python: Axis[str] | None = None
+    """Versions, or default for the rows that name none."""
     gpus: Axis[Count] | None = None
+    """Numbers of devices on each worker."""
     workers: Axis[Count] | None = None
+    """Numbers of workers."""
     workload: Axis[str] | None = None
+    """Names of workloads."""
 
 
 class Include(Section):
@@ -120,22 +153,33 @@ class Include(Section):
     With `profiles`, just those profiles run them, whatever else each selects.
     """
 
-    tensorflow: Axis[Row] | None = None
-    keras: str | None = None
+    tensorflow: Axis[RowOrVersion] | None = None
+    """The versions to add."""
+    keras: values.Keras | None = None
+    """The Keras that they get."""
+    python: Axis[values.Python] | None = None
+    """The Pythons that they get."""
     gpus: Axis[Count] | None = None
+    """Numbers of devices on each worker."""
     workers: Axis[Count] | None = None
+    """Numbers of workers."""
     workload: Axis[str] | None = None
+    """Names of workloads."""
     profiles: Axis[ProfileName] | None = None
+    """The only profiles that run these cells."""
 
 
 class Profile(Overrides, Filter):
     exclude: Listed[Filter] = []
+    """Cells that this profile leaves out."""
+
+
+_GOALS = {"higher": "max", "maximize": "max", "lower": "min", "minimize": "min"}
 
 
 def _goal(value: Any) -> Any:
     text = values.lowercase(value)
-    words = {"higher": "max", "maximize": "max", "lower": "min", "minimize": "min"}
-    return words.get(text, text) if isinstance(text, str) else text
+    return _GOALS.get(text, text) if isinstance(text, str) else text
 
 
 def _named_folders(value: Any) -> Any:
@@ -151,16 +195,34 @@ def _named_folders(value: Any) -> Any:
 
 class WorkloadEntry(Overrides):
     name: Name | None = None
+    """Becomes part of ids and paths. By default, the file's or module's."""
     file: str | None = None
+    """A Python file with the function, relative to this file."""
     module: values.DottedName | None = None
+    """A module with the function."""
     script: str | None = None
+    """A training script, which needs no edit."""
     args: values.Arguments = []
+    """The script's arguments."""
     function: values.DottedName = "build"
+    """Builds the model and its data."""
     metric: Annotated[str, Field(min_length=1, max_length=100)] = "accuracy"
-    goal: Annotated[Literal["max", "min"], BeforeValidator(_goal)] | None = None
+    """A name that model.evaluate reports."""
+    goal: (
+        Annotated[
+            Literal["max", "min"],
+            BeforeValidator(_goal),
+            AlsoWritten(lambda _: [{"enum": list(_GOALS)}]),
+        ]
+        | None
+    ) = None
+    """Whether a higher or a lower metric is better."""
     requirements: Listed[values.RequirementText] = []
-    data: Annotated[dict[Name, str], BeforeValidator(_named_folders)] = {}
-    profiles: dict[ProfileName, Overrides] = {}
+    """Extra packages, as pip names them."""
+    data: Annotated[dict[Name, str], BeforeValidator(_named_folders), or_as(Listed[str])] = {}
+    """Folders that the workload reads, by name."""
+    profiles: dict[ProfileName, Annotated[Overrides, _OR_BLANK]] = {}
+    """This workload's settings in each profile."""
 
     @classmethod
     def from_text(cls, text: str) -> Any:
@@ -203,12 +265,19 @@ class AcceptEntry(Section):
     check: Annotated[Literal["computation", "spread"], BeforeValidator(values.lowercase)] = (
         "computation"
     )
+    """The check that failed."""
     workload: str | None = None
+    """The workload's name. By default, every one."""
     between: Axis[str] | None = None
+    """Two rows, or a row and wrapper. By default, every pair."""
     cause: str | None = None
+    """The cause, as the check names it."""
     at: Listed[str] = []
+    """The places where the cause may show. * stands for any text."""
     up_to: values.Tolerance | None = None
+    """The largest difference, as a share of the values at its place."""
     reason: str
+    """Why the difference is acceptable. The report shows it."""
 
     @model_validator(mode="after")
     def _is_specific(self) -> Self:
@@ -222,13 +291,27 @@ class AcceptEntry(Section):
 
 
 class MatrixFile(Overrides):
+    """The cells that gpu-matrix runs, and how they are judged."""
+
     format: int = FORMAT
-    tensorflow: Axis[Row]
+    """The version of this file's format."""
+    tensorflow: Axis[RowOrVersion]
+    """The versions to run."""
+    python: values.Python | None = None
+    """The Python of every row that names none."""
     gpus: Axis[Count]
+    """The numbers of devices on each worker."""
     workers: Axis[Count] = [1]
+    """The numbers of processes that train together."""
     shards: Count | None = None
-    workloads: Axis[WorkloadEntry] = [WorkloadEntry(name=BUILTIN_WORKLOAD)]
+    """How many parts every cell divides a batch into. By default, the most devices of any."""
+    workloads: Axis[Annotated[WorkloadEntry, or_as(str)]] = [WorkloadEntry(name=BUILTIN_WORKLOAD)]
+    """What to train: mnist, FILE.py:FUNCTION, or a mapping."""
     include: Listed[Include] = []
+    """Cells to add."""
     exclude: Listed[Filter] = []
-    profiles: dict[ProfileName, Profile] = {}
+    """Cells to remove."""
+    profiles: dict[ProfileName, Annotated[Profile, _OR_BLANK]] = {}
+    """Named choices of cells and settings. quick and full always exist."""
     accept: Listed[AcceptEntry] = []
+    """Differences that you have reviewed."""

@@ -5,8 +5,16 @@ import shlex
 from typing import Annotated, Any, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    WithJsonSchema,
+)
 
+from gpu_matrix.matrix.environments import PYTHONS, SERIES, TF_KERAS, parse_python
+from gpu_matrix.matrix.file.json_schema import AlsoWritten, text, version
 from multi_gpu_common.durations import NUMBER, parse_seconds
 
 MAX_DEVICES = 1024
@@ -87,18 +95,32 @@ def _requirement(value: str) -> str:
     return value
 
 
-Listed = Annotated[list[T], BeforeValidator(_listed)]
-Axis = Annotated[list[T], BeforeValidator(_split), AfterValidator(_not_empty)]
+Listed = Annotated[list[T], BeforeValidator(_listed), AlsoWritten(lambda own: [own["items"]])]
+Axis = Annotated[
+    list[T],
+    BeforeValidator(_split),
+    AfterValidator(_not_empty),
+    Field(json_schema_extra={"minItems": 1}),
+    AlsoWritten(lambda own: [own["items"], text(",")]),
+]
 
-Arguments = Annotated[list[str], BeforeValidator(_words)]
+Arguments = Annotated[list[str], BeforeValidator(_words), AlsoWritten(lambda own: [own["items"]])]
 Count = Annotated[int, Field(ge=1, le=MAX_DEVICES)]
 Positive = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
-MetricValue = Annotated[float, BeforeValidator(_percent_as_fraction), Field(allow_inf_nan=False)]
-Seconds = Annotated[float, PlainValidator(parse_seconds)]
-Bytes = Annotated[int, PlainValidator(_bytes)]
-Tolerance = Annotated[MetricValue, Field(ge=0)]
+_PERCENTAGE = (
+    BeforeValidator(_percent_as_fraction),
+    AlsoWritten(lambda _: [text(r"^[\d.]+\s*%$")]),
+)
+MetricValue = Annotated[float, Field(allow_inf_nan=False), *_PERCENTAGE]
+_QUANTITY = WithJsonSchema({"type": ["number", "string"], "pattern": r"^\s*[\d.]"})
+Seconds = Annotated[float, PlainValidator(parse_seconds), _QUANTITY]
+Bytes = Annotated[int, PlainValidator(_bytes), _QUANTITY]
+Tolerance = Annotated[float, Field(allow_inf_nan=False, ge=0), *_PERCENTAGE]
 Name = Annotated[str, AfterValidator(_name)]
 ProfileName = Annotated[Name, BeforeValidator(lowercase)]
 DottedName = Annotated[str, AfterValidator(_dotted_name)]
+TensorFlow = Annotated[str, version(r"\d\.\d", *SERIES)]
+Keras = Annotated[str, version(r"\d\.\d|[kK]eras|legacy", TF_KERAS)]
+Python = Annotated[str, AfterValidator(parse_python), version(r"3\.?1[1-9](\.[x*])?$", *PYTHONS)]
 RequirementText = Annotated[str, AfterValidator(_requirement)]
