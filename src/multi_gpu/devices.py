@@ -11,6 +11,7 @@ from multi_gpu.errors import DeviceError
 SIMULATE_VARIABLE = "MULTI_GPU_SIMULATE"
 
 _simulated = False
+_division_note = ""
 
 
 def positive_count(value: Any, name: str) -> int:
@@ -59,6 +60,22 @@ def is_simulated() -> bool:
     return _simulated
 
 
+def take_share_of_gpus(place: int, tasks: int) -> None:
+    """Hides the GPUs that belong to the node's other tasks, or TensorFlow would fill them too."""
+    global _division_note
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus or tf.config.get_visible_devices("GPU") != gpus:  # the script has chosen
+        return
+    each = max(len(gpus) // tasks, 1)
+    tf.config.set_visible_devices(gpus[place * each % len(gpus) :][:each], "GPU")
+    _division_note = f" The node's {len(gpus)} GPU(s) are divided among its {tasks} Slurm tasks."
+
+
+def division_note() -> str:
+    """A sentence to append to a message about too few GPUs, if other tasks have the rest."""
+    return "" if _simulated else _division_note
+
+
 def available_devices() -> list[str]:
     """This process's GPUs, or their stand-ins."""
     return _local_devices("CPU" if _simulated else "GPU")
@@ -75,9 +92,9 @@ def select_devices(n_gpus: int) -> list[str]:
     if n_gpus > len(devices):
         found = f"{len(devices)} simulated device(s)" if _simulated else f"{len(devices)} GPU(s)"
         raise DeviceError(
-            f"Asked for {n_gpus} GPU(s), but TensorFlow sees {found}. Check the driver and "
-            f"CUDA_VISIBLE_DEVICES, or call multi_gpu.simulate_devices({n_gpus}) at the start of "
-            "the program to let logical CPU devices stand in."
+            f"Asked for {n_gpus} GPU(s), but TensorFlow sees {found}.{division_note()} Check the "
+            f"driver and CUDA_VISIBLE_DEVICES, or call multi_gpu.simulate_devices({n_gpus}) at "
+            "the start of the program to let logical CPU devices stand in."
         )
     return devices[:n_gpus]
 

@@ -34,7 +34,7 @@ _EQUAL_PARTS = "With own_rows=True, all must have as many batches, and parts of 
 
 
 class Cluster:
-    """The workers under one TF_CONFIG. Each must make the same calls in the same order."""
+    """The workers of one job. Each must make the same calls in the same order."""
 
     def __init__(self, config: ClusterConfig) -> None:
         self.rank = config.rank

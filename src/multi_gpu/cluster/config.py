@@ -32,10 +32,18 @@ class Worker:
 
 
 @dataclass(frozen=True)
+class SlurmTask:
+    step: str  # as squeue shows it, such as 1234.0
+    place_on_node: int
+    tasks_on_node: int
+
+
+@dataclass(frozen=True)
 class ClusterConfig:
     workers: tuple[Worker, ...]  # by rank; the chief is first
     rank: int
     timeout: float
+    slurm: SlurmTask | None = None  # None: the workers are those of TF_CONFIG
 
     @property
     def me(self) -> Worker:
@@ -76,7 +84,7 @@ def read_config(environment: Mapping[str, str]) -> ClusterConfig | None:
         )
     for rank, worker in enumerate(workers):
         if (worker.job, worker.index) == (job, index):
-            return ClusterConfig(workers, rank, _read_timeout(environment))
+            return ClusterConfig(workers, rank, read_timeout(environment))
     raise ClusterError(
         f"TF_CONFIG's task (type {job!r}, index {index}) is not one of its cluster's: "
         f"{', '.join(map(str, workers))}."
@@ -99,14 +107,14 @@ def _list_workers(jobs: Mapping[str, list[str]]) -> tuple[Worker, ...]:
     return tuple(workers)
 
 
-def _read_timeout(environment: Mapping[str, str]) -> float:
+def read_timeout(environment: Mapping[str, str]) -> float:
     try:
         return worker_timeout(environment.get("MULTI_GPU_TIMEOUT"))
     except ValueError as error:
         raise ClusterError(f"MULTI_GPU_TIMEOUT {error}") from None
 
 
-def require_free_port(worker: Worker) -> None:
+def require_free_port(worker: Worker, under_slurm: bool = False) -> None:
     """TensorFlow would only say that it could not start a gRPC server."""
     try:
         # Like gRPC, take the port on every interface.
@@ -117,7 +125,8 @@ def require_free_port(worker: Worker) -> None:
         else:
             socket.create_server(("", worker.port)).close()
     except OSError as error:
+        how = " with MULTI_GPU_SLURM_PORT" if under_slurm else ""
         raise ClusterError(
             f"{worker} cannot listen on port {worker.port}: {error.strerror}. "
-            "End the process that holds the port, or choose another."
+            f"End the process that holds the port, or choose another{how}."
         ) from None

@@ -1,14 +1,19 @@
-"""Makes this process a worker of the job that TF_CONFIG describes."""
+"""Makes this process a worker of the job that TF_CONFIG or Slurm describes."""
 
 import atexit
+import functools
+import logging
 import os
 
 import tensorflow as tf
 
+from multi_gpu.cluster import slurm
 from multi_gpu.cluster.cluster import Cluster
-from multi_gpu.cluster.config import ClusterConfig, read_config, require_free_port
+from multi_gpu.cluster.config import ClusterConfig, Worker, read_config, require_free_port
 from multi_gpu.cluster.errors import ClusterError
 from multi_gpu.compat import collectives
+
+logger = logging.getLogger("multi_gpu")
 
 _prepared: ClusterConfig | None = None
 _cluster: Cluster | None = None
@@ -20,16 +25,18 @@ def join_cluster() -> None:
     if _prepared is not None or collectives.tensorflow_has_started():
         return
     try:
-        config = read_config(os.environ)
+        config = _read_environment()
     except ClusterError:
         return  # An import should not fail; current_cluster() reports it.
     if config is not None:
+        if config.slurm:
+            slurm.divide_gpus(config.slurm)
         collectives.serve_collectives_on_start(
             config.jobs,
             config.me.job,
             config.me.index,
             leader=config.workers[0].task,
-            before_start=lambda: require_free_port(config.me),
+            before_start=lambda: require_free_port(config.me, config.slurm is not None),
         )
         _prepared = config
 
@@ -40,21 +47,17 @@ def current_cluster() -> Cluster | None:
     The first call waits for the other workers, within MULTI_GPU_TIMEOUT.
     """
     global _cluster
-    if _cluster is None and (_prepared is not None or read_config(os.environ) is not None):
+    if _cluster is None and (config := _current_config()) is not None:
         join_cluster()
         if _prepared is None:
-            raise ClusterError(
-                "TF_CONFIG names several workers, but TensorFlow started before it could be set "
-                "up for them. Set TF_CONFIG and import multi_gpu before making any tensor, data "
-                "set or model, and do not create a tf.distribute strategy."
-            )
+            raise _started_too_early(config)
         _cluster = _meet_peers(_prepared)
     return _cluster
 
 
 def is_chief() -> bool:
     """Whether this process should write files: it trains alone, or it is the first worker."""
-    config = _prepared or read_config(os.environ)
+    config = _current_config()
     return config is None or config.rank == 0
 
 
@@ -62,6 +65,47 @@ def report_failure(error: BaseException) -> None:
     """Tells the other workers why this one gives up. An uncaught exception does so by itself."""
     if _cluster is not None:
         _cluster.watchdog.leave(error)
+
+
+def _read_environment() -> ClusterConfig | None:
+    return read_config(os.environ) or slurm.read_step()
+
+
+def _current_config() -> ClusterConfig | None:
+    config = _prepared or _read_environment()
+    if config is not None and config.slurm and _cluster is None:
+        if slurm.is_switched_off():
+            raise ClusterError(
+                "TF_CONFIG or MULTI_GPU_SLURM was set too late: importing multi_gpu has already "
+                f"made this process a worker of Slurm step {config.slurm.step}. Set the variable "
+                "before that import."
+            )
+        _announce(config.me, len(config.workers), config.slurm.step)
+    return config
+
+
+@functools.cache
+def _announce(me: Worker, workers: int, step: str) -> None:
+    """The user asked only for tasks, and may have meant them to be independent."""
+    logger.warning(
+        "multi_gpu: the %d tasks of Slurm step %s train one model together, and this is %s. %s",
+        workers,
+        step,
+        me,
+        slurm.OPT_OUT,
+    )
+
+
+def _started_too_early(config: ClusterConfig) -> ClusterError:
+    cause = "but TensorFlow started before it could be set up for them"
+    rule = "before making any tensor, data set or model, and do not create a tf.distribute strategy"
+    if config.slurm:
+        return ClusterError(
+            f"srun started several workers, {cause}. Import multi_gpu {rule}. {slurm.OPT_OUT}"
+        )
+    return ClusterError(
+        f"TF_CONFIG names several workers, {cause}. Set TF_CONFIG and import multi_gpu {rule}."
+    )
 
 
 def _meet_peers(config: ClusterConfig) -> Cluster:

@@ -1,0 +1,137 @@
+"""Reads who the workers are from the `srun` step that started this process."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+import tensorflow as tf
+
+from multi_gpu.cluster import slurm_shells
+from multi_gpu.cluster.config import ClusterConfig, SlurmTask, Worker, read_timeout
+from multi_gpu.cluster.errors import ClusterError
+from multi_gpu.compat.slurm import expand_hosts, expand_task_counts
+from multi_gpu.devices import take_share_of_gpus
+
+OPT_OUT = "Set MULTI_GPU_SLURM=0 if each task should train alone."
+
+# The blocks end below 32768, where the ports that Linux hands out by itself begin.
+_FIRST_PORT, _BLOCK_SIZE, _BLOCKS = 12000, 16, 997
+_BLOCKS_BETWEEN_STEPS = 389  # keeps a job's next steps away from the next jobs
+
+_T = TypeVar("_T")
+
+
+def is_switched_off() -> bool:
+    """Whether the user has opted out, or has named the workers in TF_CONFIG."""
+    if os.environ.get("TF_CONFIG", "").strip():
+        return True
+    switch = os.environ.get("MULTI_GPU_SLURM", "").strip()
+    if switch not in ("", "0", "1"):
+        raise ClusterError(f"MULTI_GPU_SLURM must be 0 or 1, not {switch!r}.")
+    return switch == "0"
+
+
+def read_step() -> ClusterConfig | None:
+    """Returns None unless this is one of several tasks that `srun` has started together."""
+    if not os.environ.get("SLURM_STEP_NUM_TASKS") or is_switched_off():
+        return None
+    tasks = _read("SLURM_STEP_NUM_TASKS", _number)
+    if tasks < 2 or slurm_shells.is_interactive() or slurm_shells.is_batch_script():
+        return None
+    nodes = _read_nodes(tasks)
+    host = list(nodes)[_read_index("SLURM_NODEID", len(nodes))]
+    place = _read_index("SLURM_LOCALID", nodes[host])
+    job, step = _read("SLURM_JOB_ID", _number), _read("SLURM_STEP_ID", _number)
+    first_port = _first_port(job, step, max(nodes.values()))
+    addresses = _resolve(nodes, first_port)
+    return ClusterConfig(
+        workers=tuple(Worker("worker", *entry) for entry in enumerate(addresses)),
+        # The resolver takes SLURM_PROCID, which is another node's under `srun -m cyclic`.
+        rank=addresses.index(f"{host}:{first_port + place}"),
+        timeout=read_timeout(os.environ),
+        slurm=SlurmTask(f"{job}.{step}", place, nodes[host]),
+    )
+
+
+def divide_gpus(task: SlurmTask) -> None:
+    """Gives each task of a node its own GPUs, unless Slurm or the user has done so."""
+    if task.tasks_on_node == 1:
+        return
+    on_node = os.environ.get("SLURM_GPUS_ON_NODE", "")
+    if on_node.isdecimal():
+        all_see_the_same = len(tf.config.list_physical_devices("GPU")) >= int(on_node)
+    else:
+        all_see_the_same = "CUDA_VISIBLE_DEVICES" not in os.environ
+    if all_see_the_same:
+        take_share_of_gpus(task.place_on_node, task.tasks_on_node)
+
+
+def _read_nodes(tasks: int) -> dict[str, int]:
+    """The number of tasks on each node, in Slurm's order."""
+    hosts = _read("SLURM_STEP_NODELIST", expand_hosts)
+    counts = _read("SLURM_STEP_TASKS_PER_NODE", expand_task_counts)
+    if not len(set(hosts)) == len(hosts) == len(counts) or sum(counts) != tasks or 0 in counts:
+        raise _unusable(
+            f"SLURM_STEP_NUM_TASKS={tasks}, "
+            f"SLURM_STEP_NODELIST={os.environ['SLURM_STEP_NODELIST']} and "
+            f"SLURM_STEP_TASKS_PER_NODE={os.environ['SLURM_STEP_TASKS_PER_NODE']} do not agree"
+        )
+    _read_index("SLURM_PROCID", tasks)
+    return dict(zip(hosts, counts, strict=True))
+
+
+def _resolve(nodes: dict[str, int], first_port: int) -> list[str]:
+    resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
+        port_base=first_port,
+        tasks_per_node=nodes,
+        # It would run nvidia-smi, and it lists only the tasks for which it counts a GPU.
+        gpus_per_node=max(nodes.values()),
+        gpus_per_task=1,
+        auto_set_gpu=False,
+    )
+    # It puts n10 before n9, but the chief should be on Slurm's first node.
+    order = {host: position for position, host in enumerate(nodes)}
+    addresses = resolver.cluster_spec().job_tasks("worker")
+    return sorted(addresses, key=lambda address: order[address.rpartition(":")[0]])
+
+
+def _first_port(job: int, step: int, ports: int) -> int:
+    """Every task must come to the same ports, and other steps on the node to different ones."""
+    if chosen := os.environ.get("MULTI_GPU_SLURM_PORT", "").strip():
+        highest = 65536 - ports
+        if not chosen.isdecimal() or not 0 < int(chosen) <= highest:
+            raise ClusterError(
+                f"MULTI_GPU_SLURM_PORT must be a port from 1 to {highest}, not {chosen!r}."
+            )
+        return int(chosen)
+    block = (job + step * _BLOCKS_BETWEEN_STEPS) * math.ceil(ports / _BLOCK_SIZE) % _BLOCKS
+    return _FIRST_PORT + block * _BLOCK_SIZE
+
+
+def _read(name: str, parse: Callable[[str], _T]) -> _T:
+    if not (text := os.environ.get(name, "")):
+        raise _unusable(f"{name} is not set")
+    try:
+        return parse(text)
+    except ValueError:
+        raise _unusable(f"{name}={text} cannot be read") from None
+
+
+def _read_index(name: str, count: int) -> int:
+    if (index := _read(name, _number)) >= count:
+        raise _unusable(f"{name} is {index}, and should be below {count}")
+    return index
+
+
+def _number(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(text)
+    return int(text)
+
+
+def _unusable(cause: str) -> ClusterError:
+    return ClusterError(
+        f"The tasks of this Slurm step cannot find each other: {cause}. Pass srun's variables on "
+        f"unchanged, or name the workers in TF_CONFIG. {OPT_OUT}"
+    )
