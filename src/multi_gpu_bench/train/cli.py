@@ -59,6 +59,7 @@ def _set_environment(settings: "Settings") -> None:
         os.environ["TF_CONFIG"] = settings.tf_config()
     elif settings.distribution_strategy != "MultiWorker":
         os.environ.pop("TF_CONFIG", None)
+        os.environ["MULTI_GPU_SLURM"] = "0"
     if settings.num_gpus == 0:
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         os.environ["MULTI_GPU_SIMULATE"] = "1"

@@ -117,7 +117,7 @@ def _define_flags() -> flags.FlagValues:
         "distribution_strategy",
         "OneDevice",
         ["OneDevice", "Mirrored", "MultiWorker"],
-        "Becomes Mirrored when --num_gpus is above 1, and MultiWorker with --workers.",
+        "Becomes Mirrored when --num_gpus is above 1, and MultiWorker with --workers or srun.",
     )
     string("workers", None, "The workers, as [user@]host:port,... The first is the chief.")
     choice("w_type", "worker", ["worker", "chief"], "This process's task type.")
@@ -200,14 +200,27 @@ def _parse_workers(text: str) -> tuple[Address, ...]:
 
 def _choose_strategy(values: flags.FlagValues) -> str:
     asked = values.distribution_strategy if values["distribution_strategy"].present else None
-    has_cluster = values.workers or os.environ.get("TF_CONFIG")
+    has_cluster = values.workers or os.environ.get("TF_CONFIG") or _may_be_a_slurm_worker()
     if asked == "MultiWorker" and not has_cluster:
-        raise UsageError("MultiWorker needs --workers=host:port,host:port or TF_CONFIG.")
+        raise UsageError(
+            "MultiWorker needs --workers=host:port,host:port, TF_CONFIG, or several tasks of srun "
+            "without MULTI_GPU_SLURM=0."
+        )
     if values.workers and asked not in (None, "MultiWorker"):
         raise UsageError(f"--workers needs --distribution_strategy=MultiWorker, not {asked}.")
     if has_cluster and asked in (None, "MultiWorker"):
         return "MultiWorker"
-    return "Mirrored" if values.num_gpus > 1 else asked or "OneDevice"
+    return strategy_of_one_worker(values.num_gpus, asked)
+
+
+def strategy_of_one_worker(num_gpus: int, asked: str | None = None) -> str:
+    return "Mirrored" if num_gpus > 1 else asked or "OneDevice"
+
+
+def _may_be_a_slurm_worker() -> bool:
+    """multi_gpu has the last word, but importing it would fix the environment too early."""
+    several_tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "") not in ("", "1")
+    return several_tasks and os.environ.get("MULTI_GPU_SLURM", "").strip() != "0"
 
 
 def _check(settings: Settings) -> None:

@@ -1,5 +1,6 @@
 """One worker's run, from the flags to the report."""
 
+import dataclasses
 import json
 import math
 import os
@@ -14,12 +15,12 @@ from multi_gpu.callbacks import CheckpointError, DeviceTensorBoard, ExactResume,
 from multi_gpu.callbacks.workers import callbacks_for_this_worker
 from multi_gpu.compat import keras
 from multi_gpu.compat.fit_loop import keep_random_state_in_variables
-from multi_gpu.devices import available_devices, is_simulated
+from multi_gpu.devices import available_devices, division_note, is_simulated
 from multi_gpu_bench.datasets.mnist import DataError
 from multi_gpu_bench.train import report
 from multi_gpu_bench.train.loop import PlainLoop
 from multi_gpu_bench.train.progress import Progress
-from multi_gpu_bench.train.settings import Settings, UsageError
+from multi_gpu_bench.train.settings import Settings, UsageError, strategy_of_one_worker
 from multi_gpu_bench.train.workloads import Data, build_model, load_data
 
 EXPECTED_ERRORS = (
@@ -41,6 +42,10 @@ def train(settings: Settings) -> None:
     _set_up_devices(settings)
     cluster = multi_gpu.current_cluster()
     workers = cluster.size if cluster else 1
+    expected_slurm = settings.distribution_strategy == "MultiWorker" and not os.getenv("TF_CONFIG")
+    if expected_slurm and not cluster:  # a shell that only carries the variables of a step
+        strategy = strategy_of_one_worker(settings.num_gpus)
+        settings = dataclasses.replace(settings, distribution_strategy=strategy)
     say = _printer(multi_gpu.is_chief())
     _check_devices(settings, workers)
     if multi_gpu.is_chief():
@@ -83,7 +88,7 @@ def _set_up_devices(settings: Settings) -> None:
         tf.config.threading.set_inter_op_parallelism_threads(settings.threads)
     if not is_simulated():
         # TensorFlow takes the memory of every GPU that it can see.
-        gpus = tf.config.list_physical_devices("GPU")
+        gpus = tf.config.get_visible_devices("GPU")  # under Slurm, this task's share
         tf.config.set_visible_devices(gpus[settings.first_gpu :][: settings.num_gpus], "GPU")
 
 
@@ -93,9 +98,10 @@ def _check_devices(settings: Settings, workers: int) -> None:
         if settings.first_gpu and not is_simulated():
             kind += f" from index {settings.first_gpu} on"
         raise multi_gpu.DeviceError(
-            f"--num_gpus is {settings.num_gpus}, but TensorFlow sees {found} {kind}. Pass "
-            f"--num_gpus=0 to train on the CPU, or set MULTI_GPU_SIMULATE={settings.num_gpus} "
-            "(simulate_devices) to let logical CPU devices stand in."
+            f"--num_gpus is {settings.num_gpus}, but TensorFlow sees {found} {kind}."
+            f"{division_note()} Pass --num_gpus=0 to train on the CPU, or set "
+            f"MULTI_GPU_SIMULATE={settings.num_gpus} (simulate_devices) to let logical CPU "
+            "devices stand in."
         )
     devices = max(settings.num_gpus, 1) * workers
     if settings.shards and settings.shards < devices:

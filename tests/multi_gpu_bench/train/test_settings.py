@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import shlex
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from multi_gpu_bench.train.cli import main
+from multi_gpu_bench.train.cli import _set_environment, main
 from multi_gpu_bench.train.launcher import ssh_command, worker_settings
 from multi_gpu_bench.train.settings import Settings, parse
 
@@ -95,3 +96,21 @@ def test_a_remote_worker_gets_all_flags_as_text(name):
 def test_workers_on_one_host_share_no_gpu():
     chief = parse(["--workers=localhost:1,127.0.0.1:2,127.0.0.1:3", "--num_gpus=2"])
     assert [worker_settings(chief, index).first_gpu for index in range(3)] == [0, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "switch", "flags", "strategy", "may_join"),
+    [
+        ("2", "", "--num_gpus=2", "MultiWorker", True),
+        ("2", "", "--distribution_strategy=MultiWorker", "MultiWorker", True),
+        ("2", "", "--distribution_strategy=Mirrored", "Mirrored", False),
+        ("2", "0", "", "OneDevice", False),
+        ("1", "", "", "OneDevice", False),
+    ],
+)
+def test_strategy_under_srun(monkeypatch, tasks, switch, flags, strategy, may_join):
+    monkeypatch.setattr(os, "environ", {"SLURM_STEP_NUM_TASKS": tasks, "MULTI_GPU_SLURM": switch})
+    chosen = parse(flags.split())
+    _set_environment(chosen)
+    assert chosen.distribution_strategy == strategy
+    assert (os.environ["MULTI_GPU_SLURM"] != "0") == may_join
