@@ -50,6 +50,9 @@ class Cluster:
         """Stacks every worker's `tensor` by rank, bit for bit. The shapes must be equal."""
         return self._steps.all_gather(tensor)
 
+    def from_chief(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self._steps.from_chief(tensor)
+
     def join_rows(self, part: tf.Tensor) -> tf.Tensor:
         with tf.device(HOST):
             return tf.concat(tf.unstack(self.all_gather(part)), 0)

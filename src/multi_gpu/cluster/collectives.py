@@ -62,6 +62,19 @@ class Group:
         shape = tf.concat([[self._size], tf.shape(tensor)], 0)
         return tf.reshape(self._gather(padded, first + power)[:, :size], shape)
 
+    def from_chief(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The chief's `tensor`. Sizes that are open may differ between the workers."""
+        if tensor.shape.is_fully_defined():
+            return self.all_gather(tensor)[0]
+        with tf.device(HOST):
+            shape = self.from_chief(tf.shape(tensor))
+            size = tf.reduce_prod(shape)
+            own = tf.reshape(tensor, [-1])[:size]
+            filled = tf.concat([own, tf.zeros([size - tf.size(own)], own.dtype)], 0)
+            chiefs = tf.reshape(self.all_gather(filled)[0], shape)
+        chiefs.set_shape(tensor.shape)
+        return chiefs
+
     def all_reduce(self, tensor: tf.Tensor) -> tf.Tensor:
         with tf.device(HOST):
             if tensor.shape.num_elements() == 0:

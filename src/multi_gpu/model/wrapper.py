@@ -25,7 +25,7 @@ def to_multi_gpu(
     Args:
         model: any Keras model. It shares its weights and compile state with the result, and still
             works alone. A wrapped model is wrapped anew.
-        n_gpus: devices to use; under TF_CONFIG, on each worker.
+        n_gpus: devices to use; with several workers, on each.
         shards: divide every batch into this many parts, whatever the number of devices. The
             weights are then bit-identical on 1 to `shards` devices.
         variables_on: "cpu" keeps the variables in host memory. With "all", each device keeps and

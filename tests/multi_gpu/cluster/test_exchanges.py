@@ -23,6 +23,7 @@ def outcomes(tmp_path_factory):
         ("own rows needed whole", {"same": True, "gathered": 0}),
         ("own rows twice", 8),
         ("open sizes", [True, True]),
+        ("python", [[3, 3, 3, 3]] * 2),
         ("control flow", [True, True]),
     ],
 )

@@ -75,8 +75,8 @@ class Emitter(BlockEmitter):
         if sharding.cluster is not None and _depends_on_the_process(node):
             with scope(EXCHANGE_SCOPE, sharding.host):
                 return [
-                    sharding.cluster.all_gather(tf.ensure_shape(tensor, value.shape))[0]
-                    if value.nbytes and value.is_static
+                    sharding.cluster.from_chief(tf.ensure_shape(tensor, value.shape))
+                    if value.dtype != tf.string and not value.is_opaque
                     else tensor
                     for value, tensor in zip(node.outputs, outputs, strict=False)
                 ]

@@ -140,6 +140,17 @@ def open_sizes(own):
     return bool(np.allclose(*weights, atol=1e-5))
 
 
+def python_that_differs(stated):
+    """The prediction, where each worker's Python gives other values, and another number of them."""
+
+    def shifted(x):
+        own = tf.numpy_function(lambda: np.full(3 - 2 * rank, 1 + rank, "float32"), [], "float32")
+        return x + tf.reduce_sum(tf.ensure_shape(own, stated))
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(shifted, output_shape=(1,))])
+    return multi_gpu.to_multi_gpu(model, 2).predict_on_batch(np.zeros((4, 1))).ravel().tolist()
+
+
 def in_a_loop_and_a_branch():
     """Whether products in control flow that mixes rows are right, and their bits."""
     kernel = np.random.default_rng(1).normal(size=(3, 3)).astype("float32")
@@ -189,6 +200,7 @@ actions = {
     "own rows unequal": lambda: with_own_rows(lambda m: m.predict_on_batch(np.ones((4 + rank, 2)))),
     "own rows called": lambda: with_own_rows(lambda m: m(np.ones((4, 2)))),
     "open sizes": lambda: [open_sizes(own) for own in (False, True)],
+    "python": lambda: [python_that_differs(stated) for stated in ([None], None)],
     "control flow": in_a_loop_and_a_branch,
     "dtypes": dtypes_that_change_on_the_way,
     "many": many_collectives_in_one_graph,
