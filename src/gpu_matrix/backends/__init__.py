@@ -19,12 +19,12 @@ def choose_backend(
     if asked == "venv":
         return VenvBackend(scratch), "--backend venv was given"
     try:
-        engine = Engine.connect()
+        engine = Engine.connect_to_podman() if asked == "podman" else Engine.connect()
         base = images.find_base(engine, log)
         backend = DockerBackend(engine, base, out, scratch)
         backend.check_usable(gpus)
     except HostError as error:
-        if asked == "docker":
-            raise HostError(f"--backend docker was given, but {error}.") from error
+        if asked in ("docker", "podman"):
+            raise HostError(f"--backend {asked} was given, but {error}.") from error
         return VenvBackend(scratch), str(error)
-    return backend, f"Docker {engine.version} answers, and has the base image {base}"
+    return backend, f"{engine.name} {engine.version} answers, and has the base image {base}"

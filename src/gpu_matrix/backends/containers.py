@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,6 +26,7 @@ _GROUP_LABEL = "gpu-matrix.group"
 NOBODY = 65534
 _PORT = 2222
 _GRACE_SECONDS = 30
+_TRIAL_SECONDS = 120
 # The run holds a lock on /alive, which the system frees even after `kill -9`. An engine in a
 # virtual machine may not share that lock, and then only the time limit is left.
 _TETHER = "flock -n /alive true || (flock /alive true; kill -KILL -1) &"
@@ -49,25 +51,38 @@ class DockerBackend:
 
     def check_usable(self, gpus: Sequence[Gpu]) -> None:
         """An engine can answer and yet lack the Container Toolkit, or not see this host's files."""
+        # Podman does not refuse a path that it cannot find, but makes a folder of that name.
+        probe = self._scratch / "probe"
+        probe.touch()
         trial = ContainerSpec(
             image=self._base,
-            command=["true"],
+            command=["test", "-f", "/input"],
             variables={},
-            user=f"{NOBODY}:{NOBODY}",
+            user=_user(),
             work_dir="/",
-            readable={"/input": self._scratch},
+            readable={"/input": probe},
             writable={},
             labels={OWNER_LABEL: self._owner},
             gpu_ids=[gpu.uuid for gpu in gpus],
         )
         try:
-            self._engine.start(trial)
+            self._try(trial)
         except HostError as error:
             needs = "this host's files and GPUs" if gpus else "this host's files"
             raise HostError(f"a container cannot be given {needs} ({error})") from error
         finally:
             # Also those of an earlier run that was killed, or lost the engine.
             self._remove_containers()
+
+    def _try(self, trial: ContainerSpec) -> None:
+        container = self._engine.start(trial)
+        deadline = time.monotonic() + _TRIAL_SECONDS
+        while (end := self._engine.poll(container)) is None:
+            if time.monotonic() > deadline:
+                raise HostError(f"a trial container did not end in {_TRIAL_SECONDS} seconds")
+            time.sleep(0.05)
+        if end.code:
+            raise HostError(f"{self._engine.name} does not see {self._scratch}")
 
     def prepare(self, software: Software, log: Path) -> str:
         tag = images.ensure_image(self._engine, self._base, software, self._scratch, log)
@@ -78,7 +93,7 @@ class DockerBackend:
         return f"/input/{mount.name}"
 
     def addresses(self, workers: int) -> list[str]:
-        return [f"worker-{index}:{_PORT}" for index in range(workers)]
+        return [f"{name}:{_PORT}" for name in _host_names(workers)]
 
     @contextmanager
     def start(self, jobs: Sequence[Job]) -> Iterator[list[Poll]]:
@@ -97,7 +112,8 @@ class DockerBackend:
             network = group if len(jobs) > 1 else None
             if network:
                 self._engine.create_network(network, labels)
-            specs = [self._spec(job, network, at, labels) for at, job in enumerate(jobs)]
+            peers = _host_names(len(jobs)) if network else []
+            specs = [self._spec(job, network, peers, at, labels) for at, job in enumerate(jobs)]
             yield [partial(self._engine.poll, self._engine.start(spec)) for spec in specs]
 
     def close(self) -> None:
@@ -108,7 +124,7 @@ class DockerBackend:
         self._engine.remove_all(f"{OWNER_LABEL}={self._owner}")
 
     def _spec(
-        self, job: Job, network: str | None, index: int, labels: dict[str, str]
+        self, job: Job, network: str | None, peers: list[str], index: int, labels: dict[str, str]
     ) -> ContainerSpec:
         # The container writes its own log and keeps its own time, so neither depends on this
         # process or on the engine staying up.
@@ -135,7 +151,7 @@ class DockerBackend:
                     else {"CUDA_VISIBLE_DEVICES": "-1"}
                 ),
             },
-            user=f"{os.getuid()}:{os.getgid()}" if os.getuid() else f"{NOBODY}:{NOBODY}",
+            user=_user(),
             work_dir="/output",
             readable={self.locate(mount): mount.source for mount in job.mounts}
             | {"/alive": Path(self._alive.lock_file)},
@@ -145,7 +161,8 @@ class DockerBackend:
             gpu_ids=[gpu.uuid for gpu in job.gpus],
             memory_bytes=job.memory_bytes,
             network=network,
-            hostname=f"worker-{index}" if network else None,
+            hostname=peers[index] if network else None,
+            peers=peers,
             temporary=[str(folder) for folder in job.private],
         )
 
@@ -163,6 +180,14 @@ class DockerBackend:
             if os.getuid() == 0:
                 _give(path, before.st_uid, before.st_gid)
             path.chmod(before.st_mode)
+
+
+def _user() -> str:
+    return f"{os.getuid()}:{os.getgid()}" if os.getuid() else f"{NOBODY}:{NOBODY}"
+
+
+def _host_names(workers: int) -> list[str]:
+    return [f"worker-{index}" for index in range(workers)]
 
 
 def _give(path: Path, user: int, group: int) -> None:

@@ -58,9 +58,9 @@ def add_run_options(
 def add_backend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend",
-        choices=("auto", "docker", "venv"),
+        choices=("auto", "docker", "podman", "venv"),
         default="auto",
-        help="auto (default) uses Docker where it can, else virtual environments",
+        help="auto (default) uses Docker or Podman where it can, else virtual environments",
     )
 
 

@@ -12,10 +12,16 @@ _STYLES = {"ok": "", "warning": "yellow", "problem": "red"}
 def add_parser(subparsers: arguments.Subparsers) -> None:
     parser = subparsers.add_parser(
         "doctor",
-        help="check Docker, the driver, the toolkit, GPUs and disk",
+        help="check Docker or Podman, the driver, the toolkit, GPUs and disk",
         description="Check that this machine can run the matrix, and say how to mend it.",
     )
     arguments.add_selection(parser)
+    parser.add_argument(
+        "--backend",
+        choices=("auto", "docker", "podman"),
+        default="auto",
+        help="podman checks Podman even where Docker answers too",
+    )
     parser.add_argument(
         "--out",
         type=Path,
@@ -26,7 +32,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     parser.add_argument(
         "--require-gpu",
         action="store_true",
-        help="fail unless every cell can run on real GPUs in Docker",
+        help="fail unless every cell can run on real GPUs in containers",
     )
     parser.set_defaults(handler=doctor)
 
@@ -37,7 +43,8 @@ def doctor(args: argparse.Namespace) -> int:
     from gpu_matrix.report.terminal import print_line
     from gpu_matrix.tasks.doctor import Health, examine
 
-    diagnoses = examine(arguments.selection(args).cells, args.out, args.require_gpu)
+    cells = arguments.selection(args).cells
+    diagnoses = examine(cells, args.out, args.require_gpu, args.backend)
     console = Console()
     for each in diagnoses:
         print_line(console, f"{each.health:<8} {each.topic:<11} {each.found}", _STYLES[each.health])

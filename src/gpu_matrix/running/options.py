@@ -15,7 +15,7 @@ class LaunchOptions:
 
     matrix: Path | None = None
     profile: str = DEFAULT_PROFILE
-    backend: Literal["auto", "docker", "venv"] = "auto"
+    backend: Literal["auto", "docker", "podman", "venv"] = "auto"
     require_gpu: bool = False
     data: Path | None = None
     out: Path = DEFAULT_OUT

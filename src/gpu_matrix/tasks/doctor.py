@@ -8,8 +8,9 @@ from enum import StrEnum
 from pathlib import Path
 
 from gpu_matrix import assets
-from gpu_matrix.backends import gpus, images
+from gpu_matrix.backends import cdi, gpus, images
 from gpu_matrix.backends.docker_engine import Engine
+from gpu_matrix.backends.podman import Podman
 from gpu_matrix.errors import HostError
 from gpu_matrix.matrix.cells import Cell
 from gpu_matrix.report.text import count
@@ -42,48 +43,87 @@ class Diagnosis:
     remedy: str = ""
 
 
-def examine(cells: Sequence[Cell], out: Path, require_gpu: bool) -> list[Diagnosis]:
-    """With `require_gpu`, whatever keeps a cell from real GPUs in Docker is a problem."""
+def examine(
+    cells: Sequence[Cell], out: Path, require_gpu: bool, backend: str = "auto"
+) -> list[Diagnosis]:
+    """With `require_gpu`, whatever keeps a cell from real GPUs in containers is a problem."""
     lacking = Health.PROBLEM if require_gpu else Health.WARNING
-    engine, docker = _docker(lacking)
+    engine, connection = _engine(backend == "podman", lacking)
     installed, driver = _driver(lacking)
+    unreachable = Health.PROBLEM if engine and installed else lacking
     return [
-        docker,
+        connection,
+        *(_memory_limits(engine.podman) if engine and engine.podman else []),
         *([_base_image(engine)] if engine else []),
         driver,
-        _toolkit(engine, Health.PROBLEM if engine and installed else lacking),
+        _cdi(engine, installed, unreachable)
+        if connection.topic == "Podman"
+        else _toolkit(engine, unreachable),
         _gpus(installed, max((cell.devices for cell in cells), default=1), lacking),
         *(_rows(cells) if installed else []),
         *_disks(engine, out, len({cell.environment.tensorflow for cell in cells}), bool(installed)),
     ]
 
 
-def _docker(lacking: Health) -> tuple[Engine | None, Diagnosis]:
+def _engine(only_podman: bool, lacking: Health) -> tuple[Engine | None, Diagnosis]:
     try:
-        engine = Engine.connect()
+        engine = Engine.connect_to_podman() if only_podman else Engine.connect()
     except HostError as error:
-        if "permission denied" in str(error).lower():
-            remedy = "Run `sudo usermod -aG docker $USER`, and log in again."
-        elif "DOCKER_HOST" in os.environ:
-            remedy = "Start the engine that DOCKER_HOST names, or unset that variable."
-        elif shutil.which("docker"):
-            remedy = "Start it with `sudo systemctl start docker`."
-        else:
-            remedy = "Install it: https://docs.docker.com/engine/install/"
+        if only_podman:
+            return None, Diagnosis("Podman", Health.PROBLEM, str(error), _podman_remedy(str(error)))
         found = f"{error}, so `--backend auto` would use virtual environments"
-        return None, Diagnosis("Docker", lacking, found, remedy)
-    return engine, Diagnosis("Docker", Health.OK, f"engine {engine.version}")
+        if _expects_podman():
+            return None, Diagnosis("Podman", lacking, found, _podman_remedy(str(error)))
+        return None, Diagnosis("Docker", lacking, found, _docker_remedy(str(error)))
+    mode = "rootless" if engine.rootless else "rootful"
+    found = f"engine {engine.version}, {mode}, on {engine.address}"
+    return engine, Diagnosis(engine.name, Health.OK, found)
+
+
+def _expects_podman() -> bool:
+    if named := os.environ.get("DOCKER_HOST"):
+        return "podman" in Path(named).name
+    # The `docker` command may be Podman's stand-in for it, so the daemon counts.
+    return bool(shutil.which("podman")) and not shutil.which("dockerd")
+
+
+def _docker_remedy(error: str) -> str:
+    if "permission denied" in error.lower():
+        return "Run `sudo usermod -aG docker $USER`, and log in again."
+    if "DOCKER_HOST" in os.environ:
+        return "Start the engine that DOCKER_HOST names, or unset that variable."
+    if shutil.which("docker"):
+        return "Start it with `sudo systemctl start docker`."
+    return "Install it (https://docs.docker.com/engine/install/), or Podman."
+
+
+def _podman_remedy(error: str) -> str:
+    start = f"`systemctl {'--user ' if os.getuid() else ''}enable --now podman.socket`"
+    unset = ", and unset DOCKER_HOST" if os.environ.get("DOCKER_HOST") else ""
+    if "permission denied" in error.lower():
+        return f"That socket is another user's. Start your own with {start}{unset}."
+    if not shutil.which("podman"):
+        return f"Install Podman (https://podman.io/docs/installation), then run {start}{unset}."
+    return f"Start its socket with {start}{unset}."
+
+
+def _memory_limits(podman: Podman) -> Iterator[Diagnosis]:
+    if not podman.limits_memory:
+        found = "Podman cannot limit memory, so a cell's use is checked four times a second"
+        remedy = "For a hard limit, use cgroups v2 and delegate the memory controller to users."
+        yield Diagnosis("Memory", Health.WARNING, found, remedy)
 
 
 def _base_image(engine: Engine) -> Diagnosis:
     for tag in (images.LOCAL_BASE, images.OFFICIAL_BASE):
         if engine.has_image(tag):
             return Diagnosis("Base image", Health.OK, tag)
+    target = f"DOCKER_HOST={engine.address} " if engine.podman else ""
     return Diagnosis(
         "Base image",
         Health.WARNING,
         f"none yet, so the first run pulls {images.OFFICIAL_BASE}",
-        f"Where no registry is reachable, run {assets.BASE_IMAGE_SCRIPT}.",
+        f"Where no registry is reachable, run {target}{assets.BASE_IMAGE_SCRIPT}.",
     )
 
 
@@ -115,6 +155,22 @@ def _toolkit(engine: Engine | None, lacking: Health) -> Diagnosis:
         f"Install it ({_TOOLKIT_GUIDE}), then run `sudo nvidia-ctk runtime configure "
         "--runtime=docker` and `sudo systemctl restart docker`.",
     )
+
+
+def _cdi(engine: Engine | None, installed: Sequence[gpus.Gpu], lacking: Health) -> Diagnosis:
+    """Podman gets GPUs from CDI's files, and needs neither the toolkit's hook nor its runtime."""
+    try:
+        wanted = gpus.visible_gpus()
+    except HostError:  # the line on GPUs says why
+        wanted = list(installed)
+    catalogue = cdi.Catalogue.read()
+    release = engine.podman.release if engine and engine.podman else None
+    if fault := catalogue.fault([gpu.uuid for gpu in wanted], release):
+        install = "" if shutil.which("nvidia-ctk") else f"Install the toolkit ({_TOOLKIT_GUIDE}). "
+        return Diagnosis("CDI", lacking, fault.found, install + fault.remedy)
+    devices = [catalogue.device(gpu.uuid) for gpu in wanted] or list(catalogue.devices.values())
+    files = ", ".join(sorted({str(device.file) for device in devices}))
+    return Diagnosis("CDI", Health.OK, f"{', '.join(device.name for device in devices)} in {files}")
 
 
 def _gpus(installed: Sequence[gpus.Gpu], needed: int, lacking: Health) -> Diagnosis:
@@ -168,7 +224,8 @@ def _rows(cells: Sequence[Cell]) -> Iterator[Diagnosis]:
 def _disks(engine: Engine | None, out: Path, versions: int, cuda: bool) -> Iterator[Diagnosis]:
     each = CUDA_GIB if cuda else CPU_GIB
     if engine and engine.root_dir:
-        remedy = "Remove old images: `docker image ls gpu-matrix`, then `docker image rm`."
+        tool = engine.name.lower()
+        remedy = f"Remove old images: `{tool} image ls gpu-matrix`, then `{tool} image rm`."
         yield _disk("images", Path(engine.root_dir), each * max(versions, 1), remedy)
     cache = assets.cache_dir()
     remedy = f"Empty {cache}, or set GPU_MATRIX_CACHE to a folder on a larger disk."

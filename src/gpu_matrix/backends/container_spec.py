@@ -1,0 +1,23 @@
+"""What a container is to be, whichever engine runs it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ContainerSpec:
+    image: str
+    command: Sequence[str]
+    variables: Mapping[str, str]
+    user: str
+    work_dir: str
+    readable: Mapping[str, Path]  # by the path inside
+    writable: Mapping[str, Path]
+    labels: Mapping[str, str]
+    gpu_ids: Sequence[str] = ()
+    memory_bytes: int | None = None
+    network: str | None = None
+    hostname: str | None = None
+    temporary: Sequence[str] = ()  # empty folders that can be written to, as /tmp is
+    peers: Sequence[str] = ()  # the host names on its network, its own included
