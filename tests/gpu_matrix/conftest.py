@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gpu_matrix import cli, report
-from gpu_matrix.backends import base, images
+from gpu_matrix.backends import base, cdi, images
 from gpu_matrix.backends.containers import OWNER_LABEL, owner_id
 from gpu_matrix.backends.docker_engine import Engine
 from gpu_matrix.backends.venvs import VenvBackend
@@ -24,6 +24,10 @@ STUB = Path(__file__).parent / "running" / "stub_cell.py"
 
 @pytest.fixture(scope="session")
 def engine():
+    return connect_or_skip()
+
+
+def connect_or_skip():
     try:
         return Engine.connect()
     except HostError as error:
@@ -32,7 +36,10 @@ def engine():
 
 @pytest.fixture(scope="session")
 def base_image(engine, tmp_path_factory):
-    log = tmp_path_factory.mktemp("base") / "build.log"
+    return base_image_or_skip(engine, tmp_path_factory.mktemp("base") / "build.log")
+
+
+def base_image_or_skip(engine, log):
     try:
         if shutil.which("mmdebstrap") and not engine.has_image(images.OFFICIAL_BASE):
             return images.build_local_base(engine, log)
@@ -43,7 +50,10 @@ def base_image(engine, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def stub_image(engine, base_image, tmp_path_factory):
-    context = tmp_path_factory.mktemp("stub")
+    return build_stub(engine, base_image, tmp_path_factory.mktemp("stub"))
+
+
+def build_stub(engine, base_image, context):
     shutil.copyfile(STUB, context / "python")
     (context / "python").chmod(0o755)
     steps = f"FROM {base_image}\nCOPY python /usr/local/bin/stub/\n"
@@ -171,6 +181,27 @@ def three_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("GPU_MATRIX_LOCKS", str(tmp_path / "locks"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return tool
+
+
+@pytest.fixture
+def describe_gpus(tmp_path, monkeypatch):
+    """Writes a CDI file in which the Nth name stands for /dev/net/gpuN and a variable."""
+    folders = [tmp_path / "etc-cdi", tmp_path / "run-cdi"]
+    monkeypatch.setattr(cdi, "STANDARD_FOLDERS", folders)
+    monkeypatch.setenv("CONTAINERS_CONF", str(tmp_path / "containers.conf"))
+
+    def describe(*names, file=folders[0] / "nvidia.yaml", **common):
+        edits = [
+            {"env": [f"CDI_GPU_{index}=yes"], "deviceNodes": [{"path": f"/dev/net/gpu{index}"}]}
+            for index in range(len(names))
+        ]
+        devices = [{"name": n, "containerEdits": e} for n, e in zip(names, edits, strict=True)]
+        spec = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps(spec | {"containerEdits": common}))
+        return file
+
+    return describe
 
 
 _DOCKER = pytest.param("docker", marks=pytest.mark.docker)

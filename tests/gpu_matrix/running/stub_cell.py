@@ -47,6 +47,7 @@ def observe():
         "routes": [line.split()[1] for line in routes],
         "capabilities": Path("/proc/self/status").read_text().split("CapBnd:")[1].split()[0],
         "read_only": [bool(os.statvfs(path).f_flag & os.ST_RDONLY) for path in ("/", code)],
+        "devices": sorted(node.name for node in Path("/dev/net").glob("gpu*")),
         "peers": meet_peers() if config else None,
         "spec": spec,
         "data": {

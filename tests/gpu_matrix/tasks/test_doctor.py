@@ -15,7 +15,7 @@ from gpu_matrix.tasks import doctor
 
 
 @pytest.fixture
-def host(monkeypatch, tmp_path):
+def host(monkeypatch, tmp_path, describe_gpus):
     """A stand-in for a healthy host with four GPUs, for a test to break."""
     host = SimpleNamespace(
         docker_error=None,
@@ -25,12 +25,22 @@ def host(monkeypatch, tmp_path):
         programs={"docker", "nvidia-smi", "nvidia-container-runtime-hook"},
         free_gib=500,
         capability="8.0",
+        podman=None,
     )
 
     def connect():
         if host.docker_error:
             raise HostError(host.docker_error)
-        return SimpleNamespace(version="27.0", runtimes=[], root_dir=tmp_path, has_image=bool)
+        return SimpleNamespace(
+            name="Podman" if host.podman else "Docker",
+            version="4.9.3" if host.podman else "27.0",
+            podman=host.podman,
+            rootless=bool(host.podman),
+            address="unix:///the.sock",
+            runtimes=[],
+            root_dir=tmp_path,
+            has_image=bool,
+        )
 
     def installed_gpus():
         if host.driver_error:
@@ -38,6 +48,7 @@ def host(monkeypatch, tmp_path):
         return [gpus.Gpu(f"GPU-{i}", name, host.driver) for i, name in enumerate(host.models)]
 
     monkeypatch.setattr(doctor.Engine, "connect", connect)
+    monkeypatch.setattr(doctor.Engine, "connect_to_podman", connect)
     monkeypatch.setattr(gpus, "installed_gpus", installed_gpus)
     monkeypatch.setattr(gpus, "compute_capabilities", lambda: {"GPU-0": Version(host.capability)})
     monkeypatch.setattr(shutil, "which", lambda name: name in host.programs)
@@ -78,6 +89,56 @@ def test_each_fault_comes_with_its_remedy(host, capsys, fault, remedy, codes):
     vars(host).update(fault)
     assert (main(["doctor"]), main(["doctor", "--require-gpu"])) == codes
     assert remedy in capsys.readouterr().out
+
+
+@pytest.fixture
+def podman_host(host, describe_gpus):
+    """It has only the toolkit's base package, which is all that Podman needs."""
+    host.podman = SimpleNamespace(release=(4, 9), limits_memory=True)
+    host.programs = {"podman", "docker", "nvidia-smi", "nvidia-ctk"}
+    host.cdi_file = describe_gpus("GPU-0", "GPU-1", "GPU-2", "GPU-3")
+    return host
+
+
+def test_it_says_what_podman_it_found(podman_host, capsys):
+    assert main(["doctor", "--require-gpu"]) == 0
+    output = capsys.readouterr().out
+    assert {line.split()[0] for line in output.splitlines()} == {"ok"}
+    assert "Podman      engine 4.9.3, rootless, on unix:///the.sock" in output
+    assert f"nvidia.com/gpu=GPU-3 in {podman_host.cdi_file}" in output
+    assert "docker" not in output.lower()
+
+
+@pytest.mark.parametrize(
+    ("fault", "remedy", "codes"),
+    [
+        ({"docker_error": "no engine"}, "enable --now podman.socket", (0, 3)),
+        ({"docker_error": "no engine (Permission denied)"}, "Start your own", (0, 3)),
+        ({"models": ["A100"] * 5}, "lacks nvidia.com/gpu=GPU-4", (3, 3)),
+        ({"podman": SimpleNamespace(release=(3, 4), limits_memory=True)}, "4.1 or newer", (3, 3)),
+        ({"podman": SimpleNamespace(release=(5, 0), limits_memory=False)}, "cgroups v2", (0, 0)),
+        ({"free_gib": 5}, "podman image rm", (0, 0)),
+    ],
+)
+def test_each_fault_comes_with_a_remedy_for_podman(podman_host, capsys, fault, remedy, codes):
+    vars(podman_host).update(fault)
+    assert (main(["doctor"]), main(["doctor", "--require-gpu"])) == codes
+    output = capsys.readouterr().out
+    assert remedy in output
+    assert "docker" not in output.lower()
+
+
+def test_dockers_hook_does_not_give_podman_gpus(podman_host, capsys):
+    podman_host.programs.add("nvidia-container-runtime-hook")
+    podman_host.cdi_file.unlink()
+    assert main(["doctor"]) == 3
+    assert f"nvidia-ctk cdi generate --output={podman_host.cdi_file}" in capsys.readouterr().out
+
+
+def test_podman_is_a_must_once_it_is_asked_for(host, capsys):
+    host.docker_error = "no Podman service answers"
+    assert main(["doctor", "--backend", "podman"]) == 3
+    assert "Install Podman" in capsys.readouterr().out
 
 
 def test_it_counts_only_the_gpus_that_are_visible(host, capsys, monkeypatch):
