@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+# Marks a container that others depend on, and that Podman removes only after them.
+SHARED_LABEL = "gpu-matrix.shared"
+
 
 @dataclass(frozen=True)
 class ContainerSpec:
@@ -17,7 +20,6 @@ class ContainerSpec:
     labels: Mapping[str, str]
     gpu_ids: Sequence[str] = ()
     memory_bytes: int | None = None
-    network: str | None = None
+    network: str | None = None  # on Podman, the container whose network namespace it joins
     hostname: str | None = None
     temporary: Sequence[str] = ()  # empty folders that can be written to, as /tmp is
-    peers: Sequence[str] = ()  # the host names on its network, its own included

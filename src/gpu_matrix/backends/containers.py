@@ -14,7 +14,8 @@ from filelock import FileLock
 from gpu_matrix import assets
 from gpu_matrix.backends import images
 from gpu_matrix.backends.base import Job, Mount, Poll, kernel_cache_variables
-from gpu_matrix.backends.docker_engine import ContainerSpec, Engine
+from gpu_matrix.backends.container_spec import SHARED_LABEL, ContainerSpec
+from gpu_matrix.backends.docker_engine import Engine
 from gpu_matrix.backends.gpus import Gpu
 from gpu_matrix.errors import HostError
 from gpu_matrix.formats.records import BackendName
@@ -93,7 +94,9 @@ class DockerBackend:
         return f"/input/{mount.name}"
 
     def addresses(self, workers: int) -> list[str]:
-        return [f"{name}:{_PORT}" for name in _host_names(workers)]
+        if self._engine.podman:
+            return [f"127.0.0.1:{_PORT + index}" for index in range(workers)]
+        return [f"worker-{index}:{_PORT}" for index in range(workers)]
 
     @contextmanager
     def start(self, jobs: Sequence[Job]) -> Iterator[list[Poll]]:
@@ -109,22 +112,38 @@ class DockerBackend:
             group = f"gpu-matrix-{uuid.uuid4().hex[:12]}"
             labels = {OWNER_LABEL: self._owner, _GROUP_LABEL: group}
             cleanup.callback(self._engine.remove_all, f"{_GROUP_LABEL}={group}")
-            network = group if len(jobs) > 1 else None
-            if network:
-                self._engine.create_network(network, labels)
-            peers = _host_names(len(jobs)) if network else []
-            specs = [self._spec(job, network, peers, at, labels) for at, job in enumerate(jobs)]
+            network = self._connect(jobs[0], group, labels) if len(jobs) > 1 else None
+            specs = [self._spec(job, network, at, labels) for at, job in enumerate(jobs)]
             yield [partial(self._engine.poll, self._engine.start(spec)) for spec in specs]
 
     def close(self) -> None:
         with suppress(HostError):
             self._remove_containers()
 
+    def _connect(self, job: Job, group: str, labels: dict[str, str]) -> str:
+        """Make a network on which the workers reach each other and nothing else."""
+        if not self._engine.podman:
+            self._engine.create_network(group, labels)
+            return group
+        # Podman opens no firewall for an internal network, so Docker's rules can silently cut it.
+        # The workers share the loopback of a container that only waits.
+        waiting = ContainerSpec(
+            image=self._tags[job.software],
+            command=["sh", "-c", f"{_TETHER} sleep {round(job.timeout_seconds) + _GRACE_SECONDS}"],
+            variables={},
+            user=_user(),
+            work_dir="/",
+            readable={"/alive": Path(self._alive.lock_file)},
+            writable={},
+            labels=labels | {SHARED_LABEL: "network"},
+        )
+        return self._engine.start(waiting)
+
     def _remove_containers(self) -> None:
         self._engine.remove_all(f"{OWNER_LABEL}={self._owner}")
 
     def _spec(
-        self, job: Job, network: str | None, peers: list[str], index: int, labels: dict[str, str]
+        self, job: Job, network: str | None, index: int, labels: dict[str, str]
     ) -> ContainerSpec:
         # The container writes its own log and keeps its own time, so neither depends on this
         # process or on the engine staying up.
@@ -161,8 +180,7 @@ class DockerBackend:
             gpu_ids=[gpu.uuid for gpu in job.gpus],
             memory_bytes=job.memory_bytes,
             network=network,
-            hostname=peers[index] if network else None,
-            peers=peers,
+            hostname=f"worker-{index}" if network else None,
             temporary=[str(folder) for folder in job.private],
         )
 
@@ -184,10 +202,6 @@ class DockerBackend:
 
 def _user() -> str:
     return f"{os.getuid()}:{os.getgid()}" if os.getuid() else f"{NOBODY}:{NOBODY}"
-
-
-def _host_names(workers: int) -> list[str]:
-    return [f"worker-{index}" for index in range(workers)]
 
 
 def _give(path: Path, user: int, group: int) -> None:

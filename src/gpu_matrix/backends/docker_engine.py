@@ -15,6 +15,7 @@ from docker.types import DeviceRequest, Mount, Ulimit
 
 from gpu_matrix.backends import podman_guard
 from gpu_matrix.backends.base import Exit
+from gpu_matrix.backends.container_spec import SHARED_LABEL
 from gpu_matrix.backends.container_spec import ContainerSpec as ContainerSpec
 from gpu_matrix.backends.podman import Podman, PodmanRefusalError, is_podman, standard_sockets
 from gpu_matrix.errors import DiskFullError, EngineLostError, HostError
@@ -167,13 +168,20 @@ class Engine:
                 state = self._api.inspect_container(container)["State"]
             except NotFound:  # `docker rm --force`, by someone else
                 return Exit(137)
+            except APIError as error:
+                # Podman trips over a process that ends just as it looks. The next poll works.
+                if self.podman and "no such process" in str(error.explanation):
+                    return None
+                raise
         if self.podman:
             return podman_guard.exit_of(state)
         return None if state["Running"] else Exit(state["ExitCode"], state["OOMKilled"])
 
     def containers(self, label: str) -> list[str]:
         with self._translated():
-            return [each["Id"] for each in self._api.containers(all=True, filters={"label": label})]
+            found = self._api.containers(all=True, filters={"label": label})
+        found.sort(key=lambda each: SHARED_LABEL in each["Labels"])
+        return [each["Id"] for each in found]
 
     def remove_all(self, label: str) -> None:
         """Kill and remove the containers that have this label, and then the networks."""

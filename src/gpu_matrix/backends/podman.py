@@ -1,6 +1,5 @@
 """Finds Podman, and starts containers on it. All else goes through Docker's API unchanged."""
 
-import ipaddress
 import os
 import re
 from collections.abc import Mapping
@@ -83,19 +82,9 @@ class Podman:
         return CreateRequest(
             spec=guarded,
             devices=[device.name for device in devices],
-            addresses=self._addresses(spec),
-            user_namespace="keep-id" if self.rootless else "host",
+            rootless=self.rootless,
             pins_memory=bool(devices) and self._may_pin_memory,
         )
-
-    def _addresses(self, spec: ContainerSpec) -> dict[str, str]:
-        """Fixed, because Podman's name server is a package that may not be installed."""
-        if not spec.network or not spec.hostname:
-            return {}
-        subnets = self._api.inspect_network(spec.network)["IPAM"]["Config"]
-        subnet = ipaddress.ip_network(subnets[0]["Subnet"])
-        names = spec.peers or [spec.hostname]
-        return {name: str(subnet[index]) for index, name in enumerate(names, start=2)}
 
     def _create(self, request: CreateRequest) -> str:
         drops_gpus = request.devices and self.release < _FIRST_WITH_COMPATIBLE_CDI

@@ -1,7 +1,7 @@
 """The request that creates a container on Podman, in the words of either of its two APIs."""
 
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,19 +22,17 @@ class CreateRequest:
 
     spec: ContainerSpec
     devices: Sequence[str]  # CDI's names
-    addresses: Mapping[str, str]  # by host name
-    user_namespace: str
+    rootless: bool
     pins_memory: bool
 
     def compatible(self) -> dict[str, Any]:
         spec = self.spec
         host: dict[str, Any] = {
-            "NetworkMode": spec.network or "none",
-            "ExtraHosts": self._hosts(),
+            "NetworkMode": self._network(),
             "ReadonlyRootfs": True,
             "CapDrop": ["ALL"],
             "SecurityOpt": ["no-new-privileges", "label=disable"],
-            "UsernsMode": self.user_namespace,
+            "UsernsMode": self._users(),
             "PidsLimit": _UNLIMITED,
             "Tmpfs": {inside: ",".join(options) for inside, options in self._tmpfs().items()},
             "Mounts": [
@@ -49,7 +47,7 @@ class CreateRequest:
             host["ShmSize"] = _GPU_SHARED_MEMORY_BYTES
         if self.pins_memory:
             host["Ulimits"] = [{"Name": "memlock", "Soft": _UNLIMITED, "Hard": _UNLIMITED}]
-        body: dict[str, Any] = {
+        return {
             "Image": spec.image,
             "Cmd": list(spec.command),
             "Env": [f"{name}={value}" for name, value in spec.variables.items()],
@@ -60,10 +58,6 @@ class CreateRequest:
             "StopSignal": "SIGKILL",
             "HostConfig": host,
         }
-        if spec.network and spec.hostname:
-            endpoint = {"IPAMConfig": {"IPv4Address": self.addresses[spec.hostname]}}
-            body["NetworkingConfig"] = {"EndpointsConfig": {spec.network: endpoint}}
-        return body
 
     def native(self) -> dict[str, Any]:
         spec = self.spec
@@ -78,13 +72,12 @@ class CreateRequest:
             "hostname": spec.hostname,
             "labels": dict(spec.labels),
             "stop_signal": int(signal.SIGKILL),
-            "netns": {"nsmode": "bridge" if spec.network else "none"},
-            "hostadd": self._hosts(),
+            "netns": _namespace(self._network()),
             "read_only_filesystem": True,
             "cap_drop": ["ALL"],
             "no_new_privileges": True,
             "selinux_opts": ["disable"],
-            "userns": {"nsmode": self.user_namespace},
+            "userns": _namespace(self._users()),
             "resource_limits": {"pids": {"limit": _UNLIMITED}},
             "devices": [{"path": name} for name in self.devices],
             "mounts": [
@@ -108,8 +101,6 @@ class CreateRequest:
         if self.pins_memory:
             limit = dict.fromkeys(("soft", "hard"), _RLIMIT_INFINITY)
             body["r_limits"] = [{"type": "memlock", **limit}]
-        if spec.network and spec.hostname:
-            body["Networks"] = {spec.network: {"static_ips": [self.addresses[spec.hostname]]}}
         return body
 
     @property
@@ -118,8 +109,14 @@ class CreateRequest:
         paths = [*self._tmpfs(), *(path for bind in self._binds() for path in bind)]
         return any(mark in path for path in paths for mark in ',:="')
 
-    def _hosts(self) -> list[str]:
-        return [f"{name}:{address}" for name, address in self.addresses.items()]
+    def _network(self) -> str:
+        return f"container:{self.spec.network}" if self.spec.network else "none"
+
+    def _users(self) -> str:
+        if not self.rootless:
+            return "host"
+        # /sys can be mounted only in the user namespace that owns the network.
+        return self._network() if self.spec.network else "keep-id"
 
     def _tmpfs(self) -> dict[str, list[str]]:
         # Podman refuses "uid=", and "U" gives the folder to the container's user.
@@ -132,3 +129,8 @@ class CreateRequest:
             for mode, group in (("ro", self.spec.readable), ("rw", self.spec.writable))
             for inside, source in group.items()
         ]
+
+
+def _namespace(option: str) -> dict[str, str]:
+    mode, _, container = option.partition(":")
+    return {"nsmode": mode, "value": container}

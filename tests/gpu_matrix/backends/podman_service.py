@@ -1,7 +1,6 @@
 """A real Podman service that shares no storage, network or CDI folder with the machine."""
 
 import json
-import shutil
 import subprocess
 import time
 from contextlib import contextmanager
@@ -18,7 +17,6 @@ mkdir /run/cdi
 mount --bind cdi /run/cdi
 [ ! -d /etc/cdi ] || mount -t tmpfs tmpfs /etc/cdi
 mount -t tmpfs tmpfs /dev/net
-mknod -m 666 /dev/net/tun c 10 200
 for index in 0 1 2; do mknod -m 666 /dev/net/gpu$index c 1 3; done
 """
 _BECOME_USER = f"""
@@ -47,12 +45,10 @@ def podman_service(program, folder, rootless):
     (folder / "group").write_text(f"root:x:0:\ntester:x:{USER}:\n")
     for name in ("subuid", "subgid"):
         (folder / name).write_text("tester:200000:65536\n")
-    user_network = "pasta" if shutil.which("pasta") else "slirp4netns"
     helpers = [str(Path(program).parents[1] / name / "podman") for name in ("lib", "libexec")]
     (folder / "containers.conf").write_text(
         '[containers]\ndefault_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]\n'
-        f'[network]\nnetwork_backend = "netavark"\nnetwork_config_dir = "{folder}/networks"\n'
-        f'default_rootless_network_cmd = "{user_network}"\n'
+        f'[network]\nnetwork_config_dir = "{folder}/networks"\n'
         '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\nruntime = "runc"\n'
         f"helper_binaries_dir = {json.dumps([*helpers, '/usr/lib/podman'])}\n"
     )

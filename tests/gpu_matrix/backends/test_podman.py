@@ -22,7 +22,9 @@ USERS, SYSTEMS, DOCKERS = "podman/podman.sock", "system.sock", "docker.sock"
 
 class FakeEngine(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer(200, self.server.facts)
+        if self.server.refusals:
+            return self.answer(500, {"message": self.server.refusals.pop()})
+        return self.answer(200, self.server.facts)
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -134,8 +136,9 @@ def test_a_user_asks_only_for_a_limit_that_is_theirs_to_set(serve, controllers, 
 def test_a_service_that_may_not_lift_its_limit_on_locked_memory_keeps_it(serve, describe_gpus):
     server = serve(USERS)
     describe_gpus("GPU-a")
+    engine = Engine.connect()
     server.refusals.append("error setting rlimit type 8: operation not permitted")
-    Engine.connect().start(replace(SPEC, gpu_ids=["GPU-a"]))
+    engine.start(replace(SPEC, gpu_ids=["GPU-a"]))
     assert ["Ulimits" in body["HostConfig"] for _, body in server.created] == [True, False]
 
 
@@ -147,6 +150,15 @@ def test_errors_name_podman(serve):
         engine.start(SPEC)
     Path(server.server_address).unlink()
     with pytest.raises(EngineLostError, match="The Podman engine stopped answering"):
+        engine.poll("container")
+
+
+def test_a_container_that_ends_during_a_poll_is_polled_again(serve):
+    server = serve(USERS)
+    engine = Engine.connect()
+    server.refusals += ["database is locked", "open /proc/7/cgroup: no such process"]
+    assert engine.poll("container") is None
+    with pytest.raises(HostError, match="database is locked"):
         engine.poll("container")
 
 

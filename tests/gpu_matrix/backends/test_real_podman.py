@@ -77,7 +77,7 @@ def assert_confined(seen):
     assert seen["uid"] == (os.getuid() or 65534)
     assert int(seen["capabilities"], 16) == 0
     assert seen["read_only"] == [True, True]
-    assert "00000000" not in seen["routes"]  # the default route
+    assert seen["routes"] == []
     assert "https_proxy" not in seen["variables"]
 
 
@@ -94,7 +94,6 @@ def test_each_cell_is_confined_and_has_exactly_its_gpus(project, three_gpus, des
         assert seen["devices"] == [f"gpu{index}" for index in indices]
         assert sorted(name[-1] for name in seen["variables"] if "CDI_GPU" in name) == list(indices)
     assert project.seen("gpu2")["variables"]["CUDA_VISIBLE_DEVICES"] == "GPU-bcc,GPU-aaa"
-    assert project.seen("gpu2")["routes"] == []
     assert project.seen("gpu1-w2")["peers"] == ["1"]
     run = project.summary.run
     assert (run.backend, run.backend_reason.split()[0]) == ("docker", "Podman")
