@@ -1,0 +1,25 @@
+"""What a container is to be, whichever engine runs it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+# Marks a container that others depend on, and that Podman removes only after them.
+SHARED_LABEL = "gpu-matrix.shared"
+
+
+@dataclass(frozen=True)
+class ContainerSpec:
+    image: str
+    command: Sequence[str]
+    variables: Mapping[str, str]
+    user: str
+    work_dir: str
+    readable: Mapping[str, Path]  # by the path inside
+    writable: Mapping[str, Path]
+    labels: Mapping[str, str]
+    gpu_ids: Sequence[str] = ()
+    memory_bytes: int | None = None
+    network: str | None = None  # on Podman, the container whose network namespace it joins
+    hostname: str | None = None
+    temporary: Sequence[str] = ()  # empty folders that can be written to, as /tmp is
