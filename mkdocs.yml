@@ -45,6 +45,7 @@ nav:
       - how-to/resume.md
       - how-to/measure-throughput.md
       - how-to/run-the-matrix.md
+      - how-to/use-podman.md
       - how-to/write-a-workload.md
       - how-to/check-an-upgrade.md
       - how-to/track-runs.md

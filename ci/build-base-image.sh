@@ -9,7 +9,13 @@ python=${BASE_PYTHON:-3.11}
 tag=gpu-matrix-base:local-py$python
 release=bookworm
 packages=python3,python3-venv,ca-certificates
-tools="mmdebstrap docker"
+# Either command reaches Podman's socket through DOCKER_HOST.
+engine=docker
+if ! command -v docker >/dev/null && command -v podman >/dev/null; then
+    engine=podman
+    [ -z "${DOCKER_HOST:-}" ] || export CONTAINER_HOST="$DOCKER_HOST"
+fi
+tools="mmdebstrap $engine"
 case $python in
 3.11) tag=gpu-matrix-base:local ;;
 3.13) release=trixie ;;
@@ -38,5 +44,5 @@ if [ $packages = ca-certificates ]; then
     tar --append --file "$scratch/root.tar" --directory "$scratch" --owner=0 --group=0 \
         --mode=a+rX ./usr/local
 fi
-docker import --change 'ENV PATH=/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin' \
+$engine import --change 'ENV PATH=/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin' \
     "$scratch/root.tar" "$tag"

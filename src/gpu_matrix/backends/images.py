@@ -48,6 +48,8 @@ def build_local_base(engine: Engine, log: Path, python: str = DEFAULT_PYTHON) ->
     with FileLock(assets.cache_dir() / "images" / "base.lock"):
         if not engine.has_image(local):
             variables = {**os.environ, "BASE_PYTHON": python}
+            if engine.podman:  # Docker may be there too
+                variables["DOCKER_HOST"] = engine.address
             installers.run_tool(["sh", assets.BASE_IMAGE_SCRIPT], log, variables)
     return local
 

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from gpu_matrix.cli import arguments
+from gpu_matrix.matrix.environments import PYTHONS
 from gpu_matrix.running.options import CheckOptions
 from multi_gpu_common.durations import parse_seconds
 
@@ -31,6 +32,11 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
                 metavar="REQ",
                 help=f"{meaning}: a requirements file, or such as keras==3.16.0; may repeat",
             )
+        parser.add_argument(
+            "--python",
+            choices=PYTHONS,
+            help="of both environments (default: this one, if the requirements allow it)",
+        )
         arguments.add_backend(parser)
         arguments.add_out(parser)
         parser.add_argument(
@@ -54,6 +60,7 @@ def check(args: argparse.Namespace) -> int:
         new=tuple(args.new),
         arguments=tuple(args.script_arguments),
         bisect=args.bisect,
+        python=args.python,
         timeout_seconds=args.timeout,
         backend=args.backend,
         out=args.out,

@@ -21,6 +21,11 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         metavar="DIR",
         help="start from an earlier run's initial-weights folder",
     )
+    parser.add_argument(
+        "--newest",
+        action="store_true",
+        help="compare the newest selected row with the newest releases of TensorFlow and Keras",
+    )
     parser.set_defaults(handler=_run)
 
 
@@ -33,6 +38,7 @@ def _run(args: Namespace) -> int:
         **vars(arguments.launch_options(args)),
         only=tuple(args.only),
         resume=args.resume,
+        newest=args.newest,
         initial_weights=args.initial_weights,
     )
     return run_matrix(options, Console(highlight=False))

@@ -26,6 +26,7 @@ class RunOptions(LaunchOptions):
     only: tuple[str, ...] = ()
     resume: bool = False
     initial_weights: Path | None = None
+    newest: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,4 +36,5 @@ class CheckOptions(LaunchOptions):
     new: tuple[str, ...]
     arguments: tuple[str, ...] = ()
     bisect: bool = False
+    python: str | None = None
     timeout_seconds: float = 1800  # for one run of the script

@@ -17,7 +17,6 @@ from gpu_matrix.running.run_folder import INITIAL_WEIGHTS
 def describe_run(lab: Lab, args: RunOptions) -> RunInfo:
     started = datetime.now(UTC)
     commit, dirty = git_state(lab.matrix.path.resolve().parent, lab.out)
-    only = [word for glob in args.only for word in ("--only", glob)]
     return RunInfo(
         id=f"{started:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}",
         started=started,
@@ -28,13 +27,14 @@ def describe_run(lab: Lab, args: RunOptions) -> RunInfo:
         commit=commit,
         dirty=dirty,
         tool_version=metadata.version("keras-multi-gpu"),
-        command=shlex.join([*_command(lab, args), *only]),
+        command=shlex.join([*_command(lab, args), *_selection(args)]),
     )
 
 
 def reproduce_command(lab: Lab, args: RunOptions, cell: Cell) -> str:
     """Runs the cell, and the plain Keras run beside it."""
-    words = [*_command(lab, args), "--only", cell.id]
+    # The matrix file does not have the newest releases' cells, so no id selects them.
+    words = [*_command(lab, args), *(_selection(args) if args.newest else ["--only", cell.id])]
     if not cell.workload.builtin:  # another version of Keras may have drawn its initial weights
         words += ["--initial-weights", _as_typed_here(args.out / INITIAL_WEIGHTS)]
     return shlex.join(words)
@@ -61,8 +61,13 @@ def _as_typed_here(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
+def _selection(args: RunOptions) -> list[str]:
+    return [word for glob in args.only for word in ("--only", glob)] + ["--newest"] * args.newest
+
+
 def _command(lab: Lab, args: RunOptions) -> list[str]:
-    words = ["gpu-matrix", "run", "--profile", args.profile, "--backend", lab.backend.name]
+    backend = lab.backend.name if args.backend == "auto" else args.backend
+    words = ["gpu-matrix", "run", "--profile", args.profile, "--backend", backend]
     for option, path in (("--matrix", args.matrix), ("--data", args.data)):
         words += [option, _as_typed_here(path)] if path else []
     return words if lab.simulated else [*words, "--require-gpu"]

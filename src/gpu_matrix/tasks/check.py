@@ -49,15 +49,20 @@ def check_upgrade(options: CheckOptions, console: Console, progress: Console) ->
 
 def _environments(options: CheckOptions, host: Host) -> tuple[Resolved, Resolved, list[str]]:
     """On the first Python for which both sides can be installed."""
-    conflicts = []
-    for python in pythons.for_a_script(host.backend.name == "venv"):
+    chosen = [options.python] if options.python else []
+    conflicts: list[ConflictError] = []
+    for python in chosen or pythons.for_a_script(host.backend.name == "venv"):
         try:
             old, new, notes = _environments_on(python, options, cuda=not host.simulated)
         except ConflictError as error:
             conflicts.append(error)
-        else:
-            moved = f"Both environments have Python {python}, as they cannot have {pythons.HOST}."
-            return old, new, notes if python == pythons.HOST else [*notes, moved]
+            continue
+        if conflicts:
+            notes.append(
+                f"Both environments have Python {python}, as the requirements cannot be "
+                f"installed on {pythons.HOST}."
+            )
+        return old, new, notes
     raise conflicts[0]
 
 

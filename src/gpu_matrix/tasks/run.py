@@ -10,7 +10,7 @@ from gpu_matrix.explain.evidence import Gatherer
 from gpu_matrix.formats.records import SUMMARY_FILE, Summary
 from gpu_matrix.formats.stored import save
 from gpu_matrix.interrupts import uninterrupted
-from gpu_matrix.matrix.cells import select
+from gpu_matrix.matrix.cells import select, with_successor
 from gpu_matrix.matrix.file import find_matrix
 from gpu_matrix.report.terminal import print_summary
 from gpu_matrix.results.computation import Evidence
@@ -21,12 +21,15 @@ from gpu_matrix.running.lab import open_lab
 from gpu_matrix.running.options import RunOptions
 from gpu_matrix.running.state import Run
 from gpu_matrix.running.wrapper_tests import wrapper_tests
+from gpu_matrix.software.newest import newest_like
 
 
 def run_matrix(args: RunOptions, console: Console) -> int:
     """Run the selected cells, write the reports, and return the exit code."""
     matrix = find_matrix(args.matrix)
     selection = select(matrix, args.profile, args.only)
+    if args.newest:
+        selection = with_successor(selection, newest_like)
     evidence = Evidence(accept=matrix.accept)
     with open_lab(args, matrix) as lab:
         for cell in selection.cells:
