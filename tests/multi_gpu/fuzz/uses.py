@@ -82,6 +82,8 @@ class WithHead(Subject):
     def call(self, inputs, training=None):
         x, ids = inputs
         rows = ids.shape[1]
+        if x.shape[0] is None:  # older releases of Keras leave it open, and a program needs it
+            x, ids = (tf.ensure_shape(each, (rows, *each.shape[1:])) for each in inputs)
         logits = tf.reshape(x, [rows, -1]) @ self.head
         for y in self.program(self, x, ids):
             lead = rows if y.shape[:1] == [rows] else 1
