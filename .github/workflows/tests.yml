@@ -14,19 +14,22 @@ concurrency:
 
 jobs:
   nox:
-    name: ${{ matrix.session }}
+    name: ${{ matrix.session }} on ${{ matrix.python }}
     runs-on: ubuntu-latest
     timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:
         session: [lint, docs, oldest, rehearse, tests]
+        python: ["3.11"]
+        include:
+          - {session: tests, python: "3.13"}
     steps:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - run: pip install --quiet "nox[uv]"
       - run: nox -s ${{ matrix.session }}

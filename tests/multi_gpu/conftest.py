@@ -15,6 +15,7 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 if not is_simulated() and not tf.config.list_physical_devices("GPU"):
     multi_gpu.simulate_devices(MOST_DEVICES)
 multi_gpu.make_reproducible()
+tf.random.set_seed(0)  # deterministic ops refuse to draw without one, whichever test is first
 tested.warn_once_if_untested()  # here, and not in a test that takes warnings for errors
 # TF32 keeps 10 bits of each factor, far too few for a comparison with one device.
 tf.config.experimental.enable_tensor_float_32_execution(False)

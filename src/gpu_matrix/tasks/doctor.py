@@ -13,6 +13,7 @@ from gpu_matrix.backends.docker_engine import Engine
 from gpu_matrix.backends.podman import Podman
 from gpu_matrix.errors import HostError
 from gpu_matrix.matrix.cells import Cell
+from gpu_matrix.matrix.environments import DEFAULT_PYTHON
 from gpu_matrix.report.text import count
 from gpu_matrix.software.gpu_support import compiles_kernels_for, oldest_capability
 
@@ -51,10 +52,13 @@ def examine(
     engine, connection = _engine(backend == "podman", lacking)
     installed, driver = _driver(lacking)
     unreachable = Health.PROBLEM if engine and installed else lacking
+    pythons = sorted(
+        {DEFAULT_PYTHON, *(cell.environment.python or DEFAULT_PYTHON for cell in cells)}
+    )
     return [
         connection,
         *(_memory_limits(engine.podman) if engine and engine.podman else []),
-        *([_base_image(engine)] if engine else []),
+        *(_base_image(engine, python) for python in pythons if engine),
         driver,
         _cdi(engine, installed, unreachable)
         if connection.topic == "Podman"
@@ -114,16 +118,17 @@ def _memory_limits(podman: Podman) -> Iterator[Diagnosis]:
         yield Diagnosis("Memory", Health.WARNING, found, remedy)
 
 
-def _base_image(engine: Engine) -> Diagnosis:
-    for tag in (images.LOCAL_BASE, images.OFFICIAL_BASE):
+def _base_image(engine: Engine, python: str) -> Diagnosis:
+    local, official = images.base_tags(python)
+    for tag in (local, official):
         if engine.has_image(tag):
             return Diagnosis("Base image", Health.OK, tag)
     target = f"DOCKER_HOST={engine.address} " if engine.podman else ""
     return Diagnosis(
         "Base image",
         Health.WARNING,
-        f"none yet, so the first run pulls {images.OFFICIAL_BASE}",
-        f"Where no registry is reachable, run {target}{assets.BASE_IMAGE_SCRIPT}.",
+        f"none yet, so the first run pulls {official}",
+        f"Where no registry is reachable, run {target}{images.build_command(python)}.",
     )
 
 

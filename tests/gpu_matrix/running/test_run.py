@@ -5,6 +5,7 @@ import shlex
 import subprocess
 
 import pytest
+from packaging.version import Version
 
 from gpu_matrix import cli
 from gpu_matrix.backends import images
@@ -12,6 +13,7 @@ from gpu_matrix.backends.docker_engine import Engine
 from gpu_matrix.backends.venvs import VenvBackend
 from gpu_matrix.errors import BuildError, HostError
 from gpu_matrix.running import run_folder
+from gpu_matrix.software import resolving
 from tests.gpu_matrix.conftest import BOTH, DOCKER
 
 OWN_WORKLOAD = "workloads: [{name: own, file: own.py, data: {texts: texts}}]"
@@ -62,6 +64,16 @@ def test_every_cell_starts_from_the_weights_of_the_first(project):
     assert project.run() == 0
     starts = {cell.provenance.initial_weights_sha256 for cell in project.results.values()}
     assert starts == {"drawn by tf2.20-plain"}
+
+
+def test_newest_sets_the_newest_row_against_the_newest_releases(project, monkeypatch):
+    latest = {"tensorflow": Version("2.22.1"), "keras": Version("3.16.0")}
+    monkeypatch.setattr(resolving, "releases", lambda name, *_: [latest[name]])
+    project.write_matrix(tensorflow="[2.20, 2.21]", gpus=1)
+    assert project.run("--newest") == 0
+    ran = [cell.id for cell in project.results.values()]
+    assert ran == ["tf2.21-plain", "tf2.22.1-plain", "tf2.21-gpu1", "tf2.22.1-gpu1"]
+    assert all("--newest" in cell.reproduce for cell in project.results.values())
 
 
 def test_the_reproduce_command_reruns_one_cell_from_the_same_weights(project):

@@ -26,6 +26,7 @@ def host(monkeypatch, tmp_path, describe_gpus):
         free_gib=500,
         capability="8.0",
         podman=None,
+        has_image=bool,
     )
 
     def connect():
@@ -39,7 +40,7 @@ def host(monkeypatch, tmp_path, describe_gpus):
             address="unix:///the.sock",
             runtimes=[],
             root_dir=tmp_path,
-            has_image=bool,
+            has_image=host.has_image,
         )
 
     def installed_gpus():
@@ -89,6 +90,16 @@ def test_each_fault_comes_with_its_remedy(host, capsys, fault, remedy, codes):
     vars(host).update(fault)
     assert (main(["doctor"]), main(["doctor", "--require-gpu"])) == codes
     assert remedy in capsys.readouterr().out
+
+
+def test_each_python_of_the_matrix_needs_a_base_image(host, tmp_path, capsys):
+    host.has_image = lambda tag: tag == "gpu-matrix-base:local"
+    (tmp_path / "matrix.yaml").write_text('tensorflow: 2.22\ngpus: 1\npython: "3.13"')
+    assert main(["doctor"]) == 0
+    output = " ".join(capsys.readouterr().out.split())
+    assert "ok Base image gpu-matrix-base:local " in output
+    assert "pulls python:3.13-slim-bookworm" in output
+    assert "BASE_PYTHON=3.13 sh" in output
 
 
 @pytest.fixture
