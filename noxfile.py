@@ -58,7 +58,7 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", *(session.posargs or ["-n", "2", "-m", "not slow"]))
 
 
-@nox.session
+@nox.session(python="3.11")  # the newest that it has wheels for
 def oldest(session: nox.Session) -> None:
     """Run the wrapper's fast tests on the matrix's oldest TensorFlow, which has Keras 2."""
     install(session, "--no-deps", "-r", str(min(ROOT.glob("ci/locks/tf*-cpu.txt"))))

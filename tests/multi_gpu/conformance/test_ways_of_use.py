@@ -111,7 +111,8 @@ def test_predictions_that_are_ragged_sparse_or_text():
             scores = self(data)
             chosen = tf.ragged.boolean_mask(scores, scores > 0)
             words = tf.gather(tf.constant(["no", "yes"]), tf.argmax(scores, axis=1))
-            sparse = [] if keras_3_up_to(3) else [tf.sparse.from_dense(scores)]
+            # Before 3.6, plain `predict` fails on a sparse result.
+            sparse = [] if keras_3_up_to(5) else [tf.sparse.from_dense(scores)]
             return chosen, chosen.to_tensor(shape=(None, 2)), *sparse, words
 
     def scenario(wrap):

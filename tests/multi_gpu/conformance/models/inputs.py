@@ -40,7 +40,7 @@ def nested_inputs_of_every_dtype(draw):
         "small": (draw.integers(5).astype("uint8"), draw.integers(5).astype("int64")),
         "flag": draw.integers(2).astype(bool),
         "half": draw.normal().astype("float16"),
-        "wave": draw.normal() + (1 if keras_3_up_to(3) else 1j) * draw.normal(),
+        "wave": draw.normal() + (1 if keras_3_up_to(5) else 1j) * draw.normal(),  # 3.6 has complex
         "word": draw.words(["a", "bcd", ""]),
     }
     return featurised(draw, x, featurise)

@@ -4,10 +4,19 @@ import inspect
 
 import tensorflow as tf
 
-from multi_gpu.compat import KERAS_3, keras
+from multi_gpu.compat import keras
 
 from ..registry import case
-from .parts import OwnStep, compiled, contrastive_loss, layers, mean_square, regression, sandwich
+from .parts import (
+    OwnStep,
+    compiled,
+    contrastive_loss,
+    keras_3_up_to,
+    layers,
+    mean_square,
+    regression,
+    sandwich,
+)
 
 SGD = keras.optimizers.SGD
 
@@ -86,12 +95,12 @@ def gradient_accumulation(draw):
     return regression(draw, optimizer=SGD(0.05, gradient_accumulation_steps=2))
 
 
-# When the data ends within an execution, plain Keras 3.3 runs part of one more step and counts it
-# in the loss. There the reference is right only for an even number of batches.
+# When the data ends within an execution, plain Keras 3.3 to 3.6 runs part of one more step and
+# counts it. There the reference is right only for an even number of batches.
 @case(
     fault="`steps_per_execution`",
     batch_size=16,
-    rows=64 if KERAS_3 and keras.__version__.startswith("3.3.") else None,
+    rows=64 if keras_3_up_to(6) else None,
 )
 def steps_per_execution(draw):
     return regression(draw, steps_per_execution=2)
