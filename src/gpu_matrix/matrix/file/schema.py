@@ -21,6 +21,7 @@ _SYNONYMS = {"tf": "tensorflow", "versions": "tensorflow", "devices": "gpus", "n
 _SYNONYMS |= {"num_gpus": "gpus", "n_gpus": "gpus", "time_limit": "timeout", "path": "file"}
 _SYNONYMS |= {"direction": "goal", "mode": "goal", "version": "format", "schema": "format"}
 _SYNONYMS |= {"arguments": "args", "argv": "args"}
+_KERAS_IN_A_ROW = 'It belongs in a row of `tensorflow`, as in {version: "2.22", keras: "3.13.2"}.'
 
 _OR_BLANK = AlsoWritten(lambda _: [{"type": "null"}])
 
@@ -54,6 +55,7 @@ class Section(BaseModel):
             if name not in cls.model_fields:
                 synonym = _SYNONYMS.get(name)
                 hint = suggest(synonym if synonym in cls.model_fields else name, cls.model_fields)
+                hint = _KERAS_IN_A_ROW if name == "keras" else hint
                 raise PydanticCustomError(
                     "unknown_key", "unknown key '{key}'. {hint}", {"key": key, "hint": hint}
                 )

@@ -76,6 +76,7 @@ def test_settings_in_their_usual_spellings(load, line, setting, value):
     ("content", "line", "message"),
     [
         (CLEAN + "exlude: []", 3, "unknown key 'exlude'. Did you mean 'exclude'"),
+        (CLEAN + "keras: 3.13.2", 3, "unknown key 'keras'. It belongs in a row"),
         ("tensorflow: 2.22\nnum_gpus: 2", 2, "Did you mean 'gpus'"),
         (CLEAN + "profiles:\n  quick:\n    epoch: 2", 5, "Did you mean 'epochs'"),
         (CLEAN + "\nGPUS: 8", 4, "'GPUS' is repeated; it is first set on line 2"),
