@@ -22,6 +22,7 @@ EXEMPT = {
 }
 if keras_3_up_to(8):
     EXEMPT["TFSMLayer"] = "this Keras cannot train it"
+if keras_3_up_to(10):
     EXEMPT["RandomGrayscale"] = "this Keras drops it from a Functional model"
 
 

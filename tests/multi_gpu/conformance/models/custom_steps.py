@@ -5,7 +5,7 @@ import tensorflow as tf
 from multi_gpu.compat import KERAS_3, keras
 
 from ..registry import case
-from .parts import OwnStep, compiled, descend, keras_3_up_to, layers, mean_square, sandwich
+from .parts import OwnStep, compiled, descend, layers, mean_square, sandwich
 
 
 def network(inputs, outputs, *middle):
@@ -84,7 +84,7 @@ def gan(draw):
 
 @case(
     eager_reference="Grappler turns plain Keras's loss into NaN"
-    if keras_3_up_to(11) or not KERAS_3
+    if int(tf.__version__.split(".")[1]) < 22 or not KERAS_3
     else None
 )
 def gradient_penalty(draw):
