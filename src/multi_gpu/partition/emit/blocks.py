@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
+from multi_gpu.compat.products import avoiding_faulty_kernel
 from multi_gpu.partition.emit.exchange import barrier, ordered_sum, rows_of
 from multi_gpu.partition.emit.measures import Measures
 from multi_gpu.partition.ir.layout import (
@@ -250,7 +251,7 @@ def copy_node(
         # oneDNN would fuse it into the kernel's gradient, which then takes much longer than both.
         # On a GPU, a barrier would cost a change of the tensor's layout.
         inputs = [barrier(inputs[0])]
-    return graphs.copy_op(node.op, inputs, name)
+    return avoiding_faulty_kernel(node.op, inputs, lambda own: graphs.copy_op(node.op, own, name))
 
 
 def _emit_blocks(

@@ -10,6 +10,7 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import kernels
 
 from multi_gpu.compat.graphs import copy_op
+from multi_gpu.compat.products import avoiding_faulty_kernel
 
 
 def kernels_of(op_type, device_type):
@@ -30,8 +31,12 @@ def run_kernel(op, operands, name=None):
     """An eager `graphs.copy_op`. Unlike `graphs.evaluate`, it takes lists and lets errors out."""
     names = [attr for attr in op.node_def.attr if not attr.startswith("_")]
     attrs = tuple(item for attr in names for item in (attr, _as_eager(op.get_attr(attr))))
+
+    def run(given):
+        return execute.execute(op.type, len(op.outputs), list(given), attrs, context.context())
+
     with tf.device(device_for(op.type)):
-        return execute.execute(op.type, len(op.outputs), list(operands), attrs, context.context())
+        return avoiding_faulty_kernel(op, operands, run)
 
 
 def _as_eager(attr):
