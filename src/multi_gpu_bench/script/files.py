@@ -3,6 +3,7 @@
 Small files are copied. Large ones are links, and become copies when they are opened for writing.
 """
 
+import errno
 import functools
 import os
 import shutil
@@ -153,8 +154,9 @@ class _Guard:
     def _require_private(self, path: Path) -> None:
         if not self._is_private(path):
             raise PermissionError(
+                errno.EACCES,  # without it, `shutil.rmtree` of Python 3.13 drops the message
                 f"gpu-matrix changes none of your files, and cannot stand in for {path}. "
-                "Give the script a path inside its own folder."
+                "Give the script a path inside its own folder.",
             )
 
 
