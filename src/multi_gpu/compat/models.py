@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
+from packaging.version import Version
 
 from multi_gpu.compat.graphs import eager_variable
 from multi_gpu.compat.types import (
@@ -23,6 +24,9 @@ else:
     import keras
 
 KERAS_3: bool = hasattr(keras, "ops")
+TENSORFLOW_SERIES = Version(tf.__version__).release[:2]
+# Keras 2 is numbered as TensorFlow is.
+KERAS_SERIES = Version(keras.__version__).release[:2] if KERAS_3 else TENSORFLOW_SERIES
 FRAMEWORKS = {"keras", "tf_keras", "tensorflow", "numpy", "multi_gpu", *sys.stdlib_module_names}
 """The packages whose code and objects are not the user's."""
 

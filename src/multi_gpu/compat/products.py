@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
-from packaging.version import Version
 
-HAS_FAULTY_KERNEL = (2, 17) <= Version(tf.__version__).release[:2] <= (2, 21)
+from multi_gpu.compat.models import TENSORFLOW_SERIES
+
+HAS_FAULTY_KERNEL = (2, 17) <= TENSORFLOW_SERIES <= (2, 21)
 _BROADCASTING_PRODUCTS = ("BatchMatMulV2", "BatchMatMulV3", "Einsum")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from multi_gpu.compat.calls import steps_per_execution
-from multi_gpu.compat.models import KERAS_3, keras
+from multi_gpu.compat.models import KERAS_SERIES, keras
 from multi_gpu.compat.types import (
     Batches,
     Nest,
@@ -22,8 +22,7 @@ _MOST_SHAPES = 8  # by then Keras has opened every size that varies
 
 def _hands_over_batches(model: keras.Model) -> bool:
     """From 3.16, a step's graph is given each batch. Otherwise it reads the iterator itself."""
-    is_recent = KERAS_3 and tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
-    return is_recent and steps_per_execution(model) == 1
+    return KERAS_SERIES >= (3, 16) and steps_per_execution(model) == 1
 
 
 @dataclass(frozen=True)

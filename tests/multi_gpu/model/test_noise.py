@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from multi_gpu import to_multi_gpu
 from multi_gpu.compat import KERAS_3, keras
+from multi_gpu.compat.models import TENSORFLOW_SERIES
 
 from ..conformance.harness import assert_same, must_split, precision, uneven_count, variables_of
 from ..conformance.models.parts import compiled
@@ -30,7 +31,7 @@ def archive(model, folder):
 
 
 def lite(model, _folder):
-    if KERAS_3 and tf.__version__.startswith("2.16."):
+    if KERAS_3 and TENSORFLOW_SERIES == (2, 16):
         pytest.skip("this converter aborts the process on any Keras 3 model, wrapped or not")
     flat = tf.lite.TFLiteConverter.from_keras_model(model).convert()
     interpreter = tf.lite.Interpreter(model_content=flat)

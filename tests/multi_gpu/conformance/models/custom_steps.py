@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from multi_gpu.compat import KERAS_3, keras
+from multi_gpu.compat.models import TENSORFLOW_SERIES
 
 from ..registry import case
 from .parts import OwnStep, compiled, descend, layers, mean_square, sandwich
@@ -84,7 +85,7 @@ def gan(draw):
 
 @case(
     eager_reference="Grappler turns plain Keras's loss into NaN"
-    if int(tf.__version__.split(".")[1]) < 22 or not KERAS_3
+    if TENSORFLOW_SERIES < (2, 22) or not KERAS_3
     else None
 )
 def gradient_penalty(draw):

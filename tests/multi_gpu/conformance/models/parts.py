@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from multi_gpu.compat import KERAS_3, keras
+from multi_gpu.compat.models import KERAS_SERIES
 
 layers = keras.layers
 
@@ -11,7 +12,7 @@ NEEDS_KERAS_3 = None if KERAS_3 else "Keras 2 does not have this feature"
 
 def keras_3_up_to(minor):
     """For leaving out the few pieces that an old version cannot run even without the wrapper."""
-    return KERAS_3 and int(keras.__version__.split(".")[1]) <= minor
+    return KERAS_3 and (3, minor) >= KERAS_SERIES
 
 
 def compiled(model, optimizer=None, loss="mse", **options):
