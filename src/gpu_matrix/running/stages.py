@@ -2,7 +2,7 @@
 
 import errno
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -26,6 +26,7 @@ from gpu_matrix.running.cell import CellRun
 from gpu_matrix.running.lab import Lab
 from gpu_matrix.running.state import Run
 from gpu_matrix.software.locks import Software
+from multi_gpu_common.machine import cpu_name
 
 _PARALLEL_BUILDS = 2
 
@@ -47,11 +48,16 @@ def announce(run: Run) -> None:
 
 def keep_finished_cells(run: Run) -> None:
     """With --resume, take over each result whose inputs have not changed."""
-    for cell in run.cells if run.options.resume else ():
-        if result := _reusable(run.lab, cell):
-            run.results[cell.id] = result
-            if cell not in run.untested():
-                run.display.finished(result, "kept from the earlier run")
+    if not run.options.resume:
+        return
+    kept = {cell.id: result for cell in run.cells if (result := _reusable(run.lab, cell))}
+    for result in _of_other_processors(run, kept):
+        run.display.say(f"{result.id} ran on {result.provenance.cpu}, so it runs again here.")
+        del kept[result.id]
+    run.results.update(kept)
+    for cell in run.cells:
+        if cell.id in kept and cell not in run.untested():
+            run.display.finished(kept[cell.id], "kept from the earlier run")
 
 
 def clear_the_way(run: Run, reports: Iterable[str]) -> None:
@@ -144,6 +150,17 @@ def _reusable(lab: Lab, cell: Cell) -> CellResult | None:
         if result.status is Status.PASSED and result.fingerprint == lab.fingerprint(cell):
             return result
     return None
+
+
+def _of_other_processors(run: Run, kept: Mapping[str, CellResult]) -> list[CellResult]:
+    """A version's simulated cells have the same bits only if one kind of processor ran them all."""
+    here, to_repeat = cpu_name(), []
+    for plain in run.selection.baselines if run.lab.simulated else ():
+        ids = [cell.id for cell in run.selection.cells if cell.baseline_id == plain.id]
+        ran_on = {each: kept[each].provenance.cpu if each in kept else here for each in ids}
+        if len(set(ran_on.values())) > 1:
+            to_repeat += [kept[each] for each in ids if ran_on[each] != here]
+    return to_repeat
 
 
 def _given_weights(run: Run) -> dict[Path, Path]:

@@ -3,7 +3,6 @@
 import os
 import platform
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +12,7 @@ import multi_gpu
 from multi_gpu.compat import KERAS_3
 from multi_gpu.devices import available_devices
 from multi_gpu_bench.cell.spec import CellError, CellSpec
+from multi_gpu_common.machine import cpu_name
 
 
 def set_up(spec: CellSpec) -> None:
@@ -49,7 +49,7 @@ def describe_machine() -> dict[str, Any]:
         },
         "onednn": {"0": False, "1": True}.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS", "")),
         "tf32": tf.config.experimental.tensor_float_32_execution_enabled() if gpus else None,
-        "cpu": _cpu_name(),
+        "cpu": cpu_name(),
         "cpu_count": os.cpu_count(),
         "gpus": [
             tf.config.experimental.get_device_details(gpu).get("device_name", gpu.name)
@@ -89,10 +89,3 @@ def _check_devices(spec: CellSpec) -> None:
         raise CellError(f"{spec.id} is simulated, yet TensorFlow sees {gpus} GPU(s).")
     if spec.simulated and (count := len(available_devices())) != spec.gpus:
         raise CellError(f"{spec.id} needs {spec.gpus} simulated device(s), and has {count}.")
-
-
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())

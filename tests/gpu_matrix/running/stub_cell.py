@@ -13,6 +13,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from multi_gpu_common.machine import cpu_name
+
 spec = json.loads(os.environ["GPU_MATRIX_CELL"])
 config = json.loads(os.environ.get("TF_CONFIG", "null"))
 worker = config["task"]["index"] if config else 0
@@ -87,7 +89,7 @@ def benchmark():
         if spec["gpus"] > 1
         else None,
         "weights_sha256": "other" if fault == "other weights" else "same",
-        "provenance": {"initial_weights_sha256": weights},
+        "provenance": {"initial_weights_sha256": weights, "cpu": cpu_name()},
     }
     Path("benchmark.json").write_text(json.dumps({"benchmarks": [{"extra_info": facts}]}))
 

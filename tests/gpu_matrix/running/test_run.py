@@ -146,6 +146,25 @@ def test_resume_runs_only_what_is_missing_or_stale(project):
     assert rerun_by(project) == ["tf2.22-gpu1", "tf2.22-gpu2", "tf2.22-plain"]
 
 
+def move_to_another_processor(project, *cells):
+    for cell in cells:
+        path = project.out / cell / "result.json"
+        result = json.loads(path.read_text())
+        result["provenance"]["cpu"] = "Other CPU"
+        path.write_text(json.dumps(result))
+
+
+def test_resume_keeps_a_versions_cells_on_one_kind_of_processor(project, capsys):
+    assert project.run() == 0
+    move_to_another_processor(project, "tf2.22-plain", "tf2.22-gpu1", "tf2.22-gpu2")
+    assert rerun_by(project) == []
+    (project.out / "tf2.22-gpu2" / "result.json").unlink()
+    assert rerun_by(project) == ["tf2.22-gpu1", "tf2.22-gpu2"]
+    assert "tf2.22-gpu1 ran on Other CPU, so it runs again" in capsys.readouterr().out
+    move_to_another_processor(project, "tf2.22-gpu2")
+    assert rerun_by(project) == ["tf2.22-gpu2"]
+
+
 @pytest.mark.parametrize("edited", ["own.py", "helper.py", "texts/a"])
 def test_an_edit_to_a_workload_makes_its_cells_stale(project, edited):
     write_own_workload(project)
