@@ -8,6 +8,7 @@ import argparse
 import collections
 import dis
 import functools
+import itertools
 import operator
 import pickle
 import random
@@ -25,7 +26,6 @@ from multi_gpu.compat.models import FRAMEWORKS
 
 PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _RECORDS = (
-    keras.layers.Layer,
     keras.regularizers.Regularizer,
     keras.losses.Loss,
     tf.Module,
@@ -115,11 +115,21 @@ class PythonState:
         elif isinstance(item, Iterator | random.SystemRandom):
             self._sees_all = False
         held = [*self._contents(item), *_callables_behind(item)]
-        if isinstance(item, _RECORDS) or _is_users(type(item).__module__):
+        if isinstance(item, keras.layers.Layer):
+            held += [type(item), *self._add_in_any_order(vars(item))]
+        elif isinstance(item, _RECORDS) or _is_users(type(item).__module__):
             held += [type(item), getattr(item, "__dict__", None)]
         elif is_tracking_container(item):
             held.append(vars(item))
         return held
+
+    def _add_in_any_order(self, attributes: dict[str, Any]) -> list[Any]:
+        """Keras 2 moves a layer's attribute to the end whenever it sets it, changed or not."""
+        names, unset = list(attributes), itertools.repeat(_UNSET)
+        return self._add(
+            lambda: (*map(attributes.get, names, unset), len(attributes)),
+            lambda items: refill(dict, attributes, list(zip(names, items[:-1], strict=True))),
+        )
 
     def _contents(self, item: Any) -> list[Any]:
         if isinstance(item, dict):
