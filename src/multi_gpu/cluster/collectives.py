@@ -64,6 +64,8 @@ class Group:
 
     def from_chief(self, tensor: tf.Tensor) -> tf.Tensor:
         """The chief's `tensor`. Sizes that are open may differ between the workers."""
+        if tensor.dtype == tf.string:
+            return self._text_from_chief(tensor)
         if tensor.shape.is_fully_defined():
             return self.all_gather(tensor)[0]
         with tf.device(HOST):
@@ -73,6 +75,15 @@ class Group:
             filled = tf.concat([own, tf.zeros([size - tf.size(own)], own.dtype)], 0)
             chiefs = tf.reshape(self.all_gather(filled)[0], shape)
         chiefs.set_shape(tensor.shape)
+        return chiefs
+
+    def _text_from_chief(self, text: tf.Tensor) -> tf.Tensor:
+        with tf.device(HOST):
+            codes = self.from_chief(tf.io.decode_raw(tf.io.serialize_tensor(text), tf.uint8))
+            # No op undoes decode_raw.
+            characters = tf.gather([bytes([code]) for code in range(256)], tf.cast(codes, tf.int32))
+            chiefs = tf.io.parse_tensor(tf.strings.reduce_join(characters), tf.string)
+        chiefs.set_shape(text.shape)
         return chiefs
 
     def all_reduce(self, tensor: tf.Tensor) -> tf.Tensor:

@@ -24,6 +24,7 @@ def outcomes(tmp_path_factory):
         ("own rows twice", 8),
         ("open sizes", [True, True]),
         ("python", [[3, 3, 3, 3]] * 2),
+        ("text", [[3, 3, 3, 3]] * 2),
         ("control flow", [True, True]),
     ],
 )

@@ -76,7 +76,7 @@ class Emitter(BlockEmitter):
             with scope(EXCHANGE_SCOPE, sharding.host):
                 return [
                     sharding.cluster.from_chief(tf.ensure_shape(tensor, value.shape))
-                    if value.dtype != tf.string and not value.is_opaque
+                    if not value.is_opaque
                     else tensor
                     for value, tensor in zip(node.outputs, outputs, strict=False)
                 ]

@@ -151,6 +151,21 @@ def python_that_differs(stated):
     return multi_gpu.to_multi_gpu(model, 2).predict_on_batch(np.zeros((4, 1))).ravel().tolist()
 
 
+def text_that_differs(stated):
+    """The prediction counts the strings that are the chief's, which have every byte in them."""
+    chiefs = [bytes(range(256)), b"", b"\0"]
+
+    def counted(x):
+        own = tf.py_function(
+            lambda: tf.constant([b"x", b"y", b"z"] if rank else chiefs), [], tf.string
+        )
+        same = tf.equal(tf.ensure_shape(own, stated), chiefs)
+        return x + tf.reduce_sum(tf.cast(same, x.dtype))
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(counted, output_shape=(1,))])
+    return multi_gpu.to_multi_gpu(model, 2).predict_on_batch(np.zeros((4, 1))).ravel().tolist()
+
+
 def in_a_loop_and_a_branch():
     """Whether products in control flow that mixes rows are right, and their bits."""
     kernel = np.random.default_rng(1).normal(size=(3, 3)).astype("float32")
@@ -201,6 +216,7 @@ actions = {
     "own rows called": lambda: with_own_rows(lambda m: m(np.ones((4, 2)))),
     "open sizes": lambda: [open_sizes(own) for own in (False, True)],
     "python": lambda: [python_that_differs(stated) for stated in ([None], None)],
+    "text": lambda: [text_that_differs(stated) for stated in ([3], None)],
     "control flow": in_a_loop_and_a_branch,
     "dtypes": dtypes_that_change_on_the_way,
     "many": many_collectives_in_one_graph,
