@@ -46,11 +46,21 @@ class Provenance(Record):
     onednn: bool | None = None
     tf32: bool | None = None
     cpu: str | None = None
+    cpu_generation: str | None = None
     cpu_count: int | None = None
     gpus: list[str] = []  # model names
     driver: str | None = None
     cuda: str | None = None
     cudnn: str | None = None
+
+    @property
+    def processor(self) -> str | None:
+        return f"{self.cpu} ({self.cpu_generation})" if self.cpu_generation else self.cpu
+
+    def has_cpu_of(self, other: "Provenance") -> bool:
+        """A result without a generation is known by the name alone."""
+        generations = {self.cpu_generation, other.cpu_generation} - {None}
+        return self.cpu == other.cpu and len(generations) < 2
 
 
 class SuiteCounts(Record):

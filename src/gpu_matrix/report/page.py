@@ -84,7 +84,7 @@ def _facts(cell: CellResult) -> dict[str, str]:
         "Threads": ", ".join(f"{name} {number}" for name, number in source.threads.items()),
         "oneDNN": _on_or_off(source.onednn),
         "TF32": _on_or_off(source.tf32),
-        "CPU": source.cpu and f"{source.cpu}, {text.count(source.cpu_count or 1, 'core')}",
+        "CPU": source.cpu and f"{source.processor}, {text.count(source.cpu_count or 1, 'core')}",
         "GPUs": "simulated" if cell.simulated else ", ".join(source.gpus),
         "Driver": source.driver,
         "CUDA": source.cuda,

@@ -67,6 +67,7 @@ def hardware_facts(cell: CellResult) -> dict[str, object]:
     return {
         "GPU": "simulated" if cell.simulated else ", ".join(sorted(set(source.gpus))) or "real",
         "CPU": source.cpu,
+        **({"CPU generation": source.cpu_generation} if source.cpu_generation else {}),
         "cores": source.cpu_count,
         "threads": ", ".join(f"{name} {n}" for name, n in sorted(source.threads.items())),
         "oneDNN": source.onednn,
@@ -78,7 +79,8 @@ def _differences(a: Mapping[str, object], b: Mapping[str, object]) -> str:
     def short(value: object) -> str:
         return f"{value!s:.12}" if len(str(value)) == 64 else str(value)  # a SHA-256
 
-    return "; ".join(f"{k}: {short(a[k])} against {short(b[k])}" for k in a if a[k] != b[k])
+    differing = (fact for fact in a if fact in b and a[fact] != b[fact])
+    return "; ".join(f"{fact}: {short(a[fact])} against {short(b[fact])}" for fact in differing)
 
 
 def _compare_cell(change: Change, before: Summary, after: Summary, tolerance: float | None) -> None:

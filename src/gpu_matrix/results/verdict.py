@@ -154,7 +154,10 @@ def _unequal_start(a: CellResult, b: CellResult) -> str:
         "initial weights": lambda result: result.provenance.initial_weights_sha256,
         "data": lambda result: result.provenance.data_sha256,
         "shard counts": lambda result: a.shards if a.plain or b.plain else result.shards,
-        "processors": lambda result: (result.provenance.cpu, set(result.provenance.gpus)),
+        "processors": lambda result: (
+            result.provenance.has_cpu_of(a.provenance),
+            set(result.provenance.gpus),
+        ),
         "thread settings": lambda result: (result.provenance.threads, result.provenance.onednn),
     }
     unequal = [name for name, fact in facts.items() if fact(a) != fact(b)]

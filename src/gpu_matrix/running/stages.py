@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import combinations
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -18,7 +19,14 @@ from gpu_matrix.errors import (
     InputError,
     ResultsError,
 )
-from gpu_matrix.formats.records import RESULT_FILE, SUMMARY_FILE, CellResult, Status, load_result
+from gpu_matrix.formats.records import (
+    RESULT_FILE,
+    SUMMARY_FILE,
+    CellResult,
+    Provenance,
+    Status,
+    load_result,
+)
 from gpu_matrix.interrupts import Interrupted, awake_for_signals, uninterrupted
 from gpu_matrix.matrix.cells import FULL_PROFILE, Cell
 from gpu_matrix.running import run_folder
@@ -26,7 +34,7 @@ from gpu_matrix.running.cell import CellRun
 from gpu_matrix.running.lab import Lab
 from gpu_matrix.running.state import Run
 from gpu_matrix.software.locks import Software
-from multi_gpu_common.machine import cpu_name
+from multi_gpu_common.machine import cpu_generation, cpu_name
 
 _PARALLEL_BUILDS = 2
 
@@ -52,7 +60,7 @@ def keep_finished_cells(run: Run) -> None:
         return
     kept = {cell.id: result for cell in run.cells if (result := _reusable(run.lab, cell))}
     for result in _of_other_processors(run, kept):
-        run.display.say(f"{result.id} ran on {result.provenance.cpu}, so it runs again here.")
+        run.display.say(f"{result.id} ran on {result.provenance.processor}, so it runs again here.")
         del kept[result.id]
     run.results.update(kept)
     for cell in run.cells:
@@ -154,12 +162,12 @@ def _reusable(lab: Lab, cell: Cell) -> CellResult | None:
 
 def _of_other_processors(run: Run, kept: Mapping[str, CellResult]) -> list[CellResult]:
     """A version's simulated cells have the same bits only if one kind of processor ran them all."""
-    here, to_repeat = cpu_name(), []
+    here, to_repeat = Provenance(cpu=cpu_name(), cpu_generation=cpu_generation()), []
     for plain in run.selection.baselines if run.lab.simulated else ():
         ids = [cell.id for cell in run.selection.cells if cell.baseline_id == plain.id]
-        ran_on = {each: kept[each].provenance.cpu if each in kept else here for each in ids}
-        if len(set(ran_on.values())) > 1:
-            to_repeat += [kept[each] for each in ids if ran_on[each] != here]
+        ran_on = {each: kept[each].provenance if each in kept else here for each in ids}
+        if not all(a.has_cpu_of(b) for a, b in combinations(ran_on.values(), 2)):
+            to_repeat += [kept[each] for each in ids if not ran_on[each].has_cpu_of(here)]
     return to_repeat
 
 

@@ -12,7 +12,7 @@ import multi_gpu
 from multi_gpu.compat import KERAS_3
 from multi_gpu.devices import available_devices
 from multi_gpu_bench.cell.spec import CellError, CellSpec
-from multi_gpu_common.machine import cpu_name
+from multi_gpu_common.machine import cpu_generation, cpu_name
 
 
 def set_up(spec: CellSpec) -> None:
@@ -50,6 +50,7 @@ def describe_machine() -> dict[str, Any]:
         "onednn": {"0": False, "1": True}.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS", "")),
         "tf32": tf.config.experimental.tensor_float_32_execution_enabled() if gpus else None,
         "cpu": cpu_name(),
+        "cpu_generation": cpu_generation(),
         "cpu_count": os.cpu_count(),
         "gpus": [
             tf.config.experimental.get_device_details(gpu).get("device_name", gpu.name)

@@ -98,6 +98,23 @@ def test_it_says_what_cannot_be_compared(run_compare, after, message):
     assert run_compare(after, "--allow-incomparable")[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("earlier", "later", "code"),
+    [
+        ("model 1", "model 17", 2),
+        ("model 1", "model 1", 1),
+        (None, "model 1", 1),
+        ("model 1", None, 1),
+    ],
+)
+def test_another_generation_under_one_name_is_other_hardware(run_compare, earlier, later, code):
+    before = with_provenance([result()], cpu_generation=earlier)
+    after = with_provenance([result(accuracy=0.9621)], cpu_generation=later)
+    found, output = run_compare(after, before=before)
+    assert found == code
+    assert ("CPU generation: model 1 against model 17" in output) == (code == 2)
+
+
 def test_other_hardware_does_not_hide_a_lost_accuracy(run_compare):
     after = with_provenance(results(accuracy=0.5), cpu="Other")
     assert run_compare(after, "--allow-incomparable")[0] == 1

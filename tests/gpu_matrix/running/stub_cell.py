@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from multi_gpu_common.machine import cpu_name
+from multi_gpu_common.machine import cpu_generation, cpu_name
 
 spec = json.loads(os.environ["GPU_MATRIX_CELL"])
 config = json.loads(os.environ.get("TF_CONFIG", "null"))
@@ -89,7 +89,11 @@ def benchmark():
         if spec["gpus"] > 1
         else None,
         "weights_sha256": "other" if fault == "other weights" else "same",
-        "provenance": {"initial_weights_sha256": weights, "cpu": cpu_name()},
+        "provenance": {
+            "initial_weights_sha256": weights,
+            "cpu": cpu_name(),
+            "cpu_generation": cpu_generation(),
+        },
     }
     Path("benchmark.json").write_text(json.dumps({"benchmarks": [{"extra_info": facts}]}))
 

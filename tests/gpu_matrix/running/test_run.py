@@ -1,6 +1,7 @@
 """Whole runs, with a stub in place of TensorFlow."""
 
 import json
+import re
 import shlex
 import subprocess
 
@@ -146,23 +147,26 @@ def test_resume_runs_only_what_is_missing_or_stale(project):
     assert rerun_by(project) == ["tf2.22-gpu1", "tf2.22-gpu2", "tf2.22-plain"]
 
 
-def move_to_another_processor(project, *cells):
+def rewrite_provenance(project, facts, *cells):
     for cell in cells:
         path = project.out / cell / "result.json"
         result = json.loads(path.read_text())
-        result["provenance"]["cpu"] = "Other CPU"
+        result["provenance"] |= facts
         path.write_text(json.dumps(result))
 
 
-def test_resume_keeps_a_versions_cells_on_one_kind_of_processor(project, capsys):
+@pytest.mark.parametrize("fact", ["cpu", "cpu_generation"])
+def test_resume_keeps_a_versions_cells_on_one_kind_of_processor(project, capsys, fact):
     assert project.run() == 0
-    move_to_another_processor(project, "tf2.22-plain", "tf2.22-gpu1", "tf2.22-gpu2")
+    rewrite_provenance(project, {fact: "Other"}, "tf2.22-plain", "tf2.22-gpu1", "tf2.22-gpu2")
     assert rerun_by(project) == []
     (project.out / "tf2.22-gpu2" / "result.json").unlink()
     assert rerun_by(project) == ["tf2.22-gpu1", "tf2.22-gpu2"]
-    assert "tf2.22-gpu1 ran on Other CPU, so it runs again" in capsys.readouterr().out
-    move_to_another_processor(project, "tf2.22-gpu2")
+    assert re.search("tf2.22-gpu1 ran on .*Other.*, so it runs again", capsys.readouterr().out)
+    rewrite_provenance(project, {fact: "Other"}, "tf2.22-gpu2")
     assert rerun_by(project) == ["tf2.22-gpu2"]
+    rewrite_provenance(project, {"cpu_generation": None}, "tf2.22-gpu2")
+    assert rerun_by(project) == []
 
 
 @pytest.mark.parametrize("edited", ["own.py", "helper.py", "texts/a"])
