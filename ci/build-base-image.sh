@@ -9,6 +9,7 @@ python=${BASE_PYTHON:-3.11}
 tag=gpu-matrix-base:local-py$python
 release=bookworm
 packages=python3,python3-venv,ca-certificates
+path=/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin
 # Either command reaches Podman's socket through DOCKER_HOST.
 engine=docker
 if ! command -v docker >/dev/null && command -v podman >/dev/null; then
@@ -39,10 +40,11 @@ trap 'exit 130' INT TERM
 
 mmdebstrap --variant=minbase --include=$packages $release - "$@" >"$scratch/root.tar"
 if [ $packages = ca-certificates ]; then
+    # In a folder that Debian lacks, since Docker refuses an archive that has a path twice.
     micromamba create --quiet --yes --always-copy --override-channels --channel conda-forge \
-        --prefix "$scratch/usr/local" --relocate-prefix /usr/local "python=$python"
+        --prefix "$scratch/opt/python" --relocate-prefix /opt/python "python=$python"
     tar --append --file "$scratch/root.tar" --directory "$scratch" --owner=0 --group=0 \
-        --mode=a+rX ./usr/local
+        --mode=a+rX ./opt/python
+    path=/opt/python/bin:$path
 fi
-$engine import --change 'ENV PATH=/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin' \
-    "$scratch/root.tar" "$tag"
+$engine import --change "ENV PATH=$path" "$scratch/root.tar" "$tag"
