@@ -116,13 +116,14 @@ class Forward:
 
     def _prepare(self, arguments: Nest, given: list[tf.Tensor]) -> _Prepared:
         is_eager = tf.executing_eagerly()
-        mode = is_eager, is_eager and graphs.tape_is_recording(), calls.wants_xla(self._model)
+        mode = is_eager, is_eager and graphs.tape_is_recording()
         key = mode, _signature(arguments), models.storage_of(self._model)
         for known in self._prepared.get(key, ()):
             if known.trace.state.is_current() and known.watched == _watched(known.trace, given):
                 return known
         if mode not in self._tracers:
-            self._tracers[mode] = Tracer("call", self._sharding, mode[-1], is_step=False)
+            # `jit_compile` applies only to the model's steps, and XLA would draw other numbers.
+            self._tracers[mode] = Tracer("call", self._sharding, xla=False, is_step=False)
         with plain_calls():
             trace = CallTrace(self._model, arguments, self._tracers[mode])
             gradient = self._differentiate(trace, _watched(trace, given))

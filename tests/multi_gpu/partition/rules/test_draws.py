@@ -69,6 +69,14 @@ def test_under_xla_each_shard_draws_its_rows_of_xlas_numbers(all_devices):
 
 
 @pytest.mark.usefixtures("xla_allowed")
+def test_a_direct_call_draws_without_xla_as_the_plain_one_does(all_devices):
+    model = Noisy(lambda shape: tf.random.stateless_uniform(shape, [1, 2]))
+    model.compile(jit_compile=True)
+    x = tf.zeros((7, 5))
+    np.testing.assert_array_equal(to_multi_gpu(model, all_devices)(x), model(x))
+
+
+@pytest.mark.usefixtures("xla_allowed")
 def test_a_draw_without_a_seed_is_fresh_in_each_row_and_step(all_devices):
     tf.random.set_seed(None)
     parallel = to_multi_gpu(Noisy(lambda shape: tf.random.uniform(shape, dtype="float64")), 1, 4)
