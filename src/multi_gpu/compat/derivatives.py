@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import cond_v2, handle_data_util, while_v2
 
-from multi_gpu.compat.op_types import BRANCHES, LOOPS, SWITCHES
+from multi_gpu.compat.op_types import BRANCHES, LOOPS, is_if
 
 # The custom gradients in these modules, such as SiLU's, equal the true derivative. They only save
 # memory or precision.
@@ -41,7 +41,7 @@ def keep_differentiable(op: tf.Operation) -> None:
     """
     if op.type in LOOPS:
         pass_on_variables(op.inputs, op.outputs)
-    if op.type in (*LOOPS, *BRANCHES, *SWITCHES):
+    if op.type in (*LOOPS, *BRANCHES):
         op._gradient_function = _first_gradient
     elif _overrides_gradient(op) and not has_custom_gradient(op):
         op._clear_attr("_gradient_op_type")
@@ -60,9 +60,9 @@ def _first_gradient(op: tf.Operation, *gradients: Any) -> Any:
 
 def _read_bodies(op: tf.Operation) -> dict[str, tf.Graph]:
     """The bodies of `op`, by the attribute under which TensorFlow's gradient looks for each."""
-    if op.type in BRANCHES:
+    if is_if(op):
         return dict(zip(("_true_graph", "_false_graph"), cond_v2.get_func_graphs(op), strict=True))
-    if op.type in SWITCHES:
+    if op.type in BRANCHES:
         return {f"_branch_graph_{i}": body for i, body in enumerate(cond_v2.get_func_graphs(op))}
     bodies = {
         f"_{role}_graph": while_v2._get_graph(op, role, f"_{role}_graph")

@@ -131,8 +131,12 @@ def _called_names(node: NodeDef) -> list[str]:
     return [func.name for value in values for func in (value.func, *value.list.func) if func.name]
 
 
+def called_names(op: tf.Operation) -> list[str]:
+    return _called_names(op.node_def)
+
+
 def called_graphs(op: tf.Operation) -> list[tf.Graph]:
-    functions = [definition(op.graph, name) for name in _called_names(op.node_def)]
+    functions = [definition(op.graph, name) for name in called_names(op)]
     with op.graph.as_default():
         return list(map(function_def_to_graph.function_def_to_graph, functions))
 

@@ -17,11 +17,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import tensorflow as tf
 
 from multi_gpu.compat import graphs, tapes
-from multi_gpu.compat.op_types import BRANCHES, SWITCHES
+from multi_gpu.compat.op_types import BRANCHES, branch_taken
 from multi_gpu.compat.types import Gradient
 
 BACKWARD_STARTS = "backward_starts"
-_CHOICES = (*BRANCHES, *SWITCHES)
 
 
 def can_carry_gradient(tensor: tf.Tensor) -> bool:
@@ -121,7 +120,7 @@ class CallGradient:
                 outputs = list(filter(can_carry_gradient, op.outputs))
                 recorded.update(map(id, outputs))
                 self._recordable += outputs
-            if function is not None and op.type in _CHOICES:
+            if function is not None and op.type in BRANCHES:
                 self._branches[op] = graphs.called_graphs(op)
             tapes.set_gradient_function(op, functools.partial(self._gradient_of_op, function))
         return recorded
@@ -171,7 +170,8 @@ class CallGradient:
             op = tensor.op
             if op not in self._branches or id(op.inputs[0]) not in chosen:
                 return set(map(id, op.inputs))
-            branch = _branch(op, self._branches[op], chosen[id(op.inputs[0])])
+            branches = self._branches[op]
+            branch = branches[branch_taken(op, chosen[id(op.inputs[0])], len(branches))]
             used = sources_of([branch.outputs[tensor.value_index]])
             pairs = zip(branch.inputs, list(op.inputs)[1:], strict=False)
             return {id(outer) for inner, outer in pairs if id(inner) in used}
@@ -201,9 +201,3 @@ class CallGradient:
                 () if id(tensor) in self._from_later_results else gradient_inputs(tensor)
             ),
         )
-
-
-def _branch(op: tf.Operation, branches: list[tf.Graph], choice: int) -> tf.Graph:
-    if op.type in BRANCHES:
-        return branches[0 if choice else 1]
-    return branches[choice if 0 <= choice < len(branches) else -1]

@@ -10,12 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu import UnsplitWarning, to_multi_gpu
+from multi_gpu.compat import graphs
+from multi_gpu.diagnostics.placement.executed import tally
+from multi_gpu.model import imbalance
 from multi_gpu.partition.emit import exchange
 
 from ..conformance.harness import at_most_available, precision
 from ..conformance.registry import FLOAT64_TOLERANCE
 from .subjects import randomize
 from .uses import EAGER_USES, USES
+
+# A few rows never divide evenly, and the wrapper's own count of the work is rough.
+MOST_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Verdict:
     as_graph   as the plain model in a graph, where that differs from its eager self
     whole      the same, but the wrapper said that it gave up dividing the call
     invalid    the plain model cannot run the program
+    unspread   the same, but one device did nearly all the matrix work, and no warning said so
     differs, crashes
     """
 
@@ -34,13 +41,14 @@ class Verdict:
 
     @property
     def is_fault(self):
-        return self.kind in ("differs", "crashes")
+        return self.kind in ("unspread", "differs", "crashes")
 
 
 @contextlib.contextmanager
 def fuzzing():
     """What programs are written and run in. It is entered once for many, as it empties caches."""
-    with precision("float64"):
+    # The programs are tiny, so here the wrapper must warn as it would for a large one.
+    with precision("float64"), mock.patch.object(imbalance, "_LEAST_MULTIPLICATIONS", 1):
         yield
 
 
@@ -83,6 +91,14 @@ def _difference(found, expected):
     return None
 
 
+def _busiest_share(executed, setting):
+    """The busiest device's share of the matrix work in the graphs that a step has run."""
+    if setting.use not in ("step", "fit") or at_most_available(setting.devices) == 1:
+        return 0
+    flops = [work.flops - work.estimated_flops for work in tally(executed).values()]
+    return max(flops) / sum(flops) if any(flops) else 0
+
+
 def compare(build, call, setting):
     def plain(traced):
         with contextlib.suppress(Exception):
@@ -103,14 +119,20 @@ def compare(build, call, setting):
         if (eager := plain(traced=False)) is None:
             return Verdict("invalid")
         try:
-            found = _observe(build, call, setting, wrap, traced=setting.use not in EAGER_USES)
+            with graphs.executed_graphs() as executed:
+                found = _observe(build, call, setting, wrap, traced=setting.use not in EAGER_USES)
         except Exception as error:
             if setting.use not in EAGER_USES and plain(traced=True) is None:
                 return Verdict("invalid")
             return Verdict("crashes", f"{type(error).__name__}: {str(error)[-400:]}")
         if (difference := _difference(found, eager)) is None:
             gave_up = [str(w.message) for w in warned if "one device does" in str(w.message)]
-            return Verdict("whole", gave_up[0]) if gave_up else Verdict("same")
+            if gave_up:
+                return Verdict("whole", gave_up[0])
+            is_announced = any(w.category is UnsplitWarning for w in warned)
+            if not is_announced and (share := _busiest_share(executed, setting)) > MOST_SHARE:
+                return Verdict("unspread", f"one device does {share:.0%} of the matrix work")
+            return Verdict("same")
         if (graph := plain(traced=True)) is not None and _difference(found, graph) is None:
             return Verdict("as_graph", difference)
         return Verdict("differs", difference)

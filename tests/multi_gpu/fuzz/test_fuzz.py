@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import tensorflow as tf
 
+from multi_gpu.model import tracing
 from multi_gpu.partition.ir.layout import WHOLE, Rows, Split
 from multi_gpu.partition.rules import RULES
 
@@ -75,6 +76,17 @@ def test_every_use_notices_a_wrong_rule(use):
     program = chain("tf.cumsum(x, 0)")
     with fuzzing():
         assert verdict_on(replace(program, setting=Setting((4, 3), use))).kind == "differs"
+
+
+def test_matrix_work_that_is_neither_spread_nor_announced_is_a_fault(monkeypatch, all_devices):
+    if all_devices < 2:
+        pytest.skip("one device has nothing to spread")
+    program = replace(chain("tf.sin(x) @ noise((3, 3), 0)"), setting=Setting((4, 3)))
+    monkeypatch.delitem(RULES, "MatMul")
+    with fuzzing():
+        assert verdict_on(program).kind == "same"
+        monkeypatch.setattr(tracing, "cause_of_imbalance", lambda *_: None)
+        assert verdict_on(program).kind == "unspread"
 
 
 def test_zeros_do_not_pass_for_a_missing_gradient(monkeypatch):

@@ -52,6 +52,28 @@ def test_work_that_stays_whole_is_named_though_its_shapes_are_static(forward, ca
         to_multi_gpu(Net(forward), 2).train_on_batch(X, X)
 
 
+@pytest.mark.parametrize("mixes_rows", [False, True])
+def test_the_products_in_a_switch_are_divided(mixes_rows):
+    def routed(net, x):
+        def first():
+            return net.first(x - tf.reduce_mean(x, 0) if mixes_rows else x)
+
+        index = tf.cast(x[0, 0], tf.int32)
+        return tf.switch_case(index, [first, lambda: by_rows(net, x), lambda: tf.tanh(x)])
+
+    def train(wrap):
+        keras.utils.set_random_seed(0)
+        handle = wrap(Net(routed))
+        for index in (0, 1, 7):
+            handle.train_on_batch(X - X[0, 0] + index, X)
+        return handle
+
+    plain, parallel = train(lambda net: net), train(lambda net: to_multi_gpu(net, 2))
+    for found, expected in zip(parallel.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+    assert placement(parallel, X, X).busiest_work_share == 0.5
+
+
 def test_a_batch_too_small_to_go_round_is_named():
     wide = keras.Sequential([keras.Input((16, WIDTH)), keras.layers.Dense(WIDTH)])
     wide.compile("sgd", "mse")

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.compat.op_types import LOOPS
+from multi_gpu.compat.op_types import LOOPS, branch_like
 from multi_gpu.compat.products import avoiding_faulty_kernel
 from multi_gpu.partition.emit.exchange import barrier, ordered_sum, rows_of
 from multi_gpu.partition.emit.measures import Measures
@@ -289,15 +289,13 @@ def _emit_blocks(
     runs = [functools.partial(run_block, plan) for plan in split.blocks]
     if node.type in CALLS:
         return _at_carried(node, under_xla(*runs))
-    first, second = runs
     if node.type not in LOOPS:
-        return node.with_branch_outputs(
-            tf.nest.flatten(tf.cond(tf.cast(inputs[0], tf.bool), first, second))
-        )
+        return node.with_branch_outputs(branch_like(node.op, inputs[0], runs))
+    condition, body = runs
     shapes = [piece_shape(node.outputs[at], split.outputs[at], shard) for at in node.carried]
     finals = tf.while_loop(
-        lambda *state: first(*state)[0],
-        second,
+        lambda *state: condition(*state)[0],
+        body,
         inputs[:own],
         shape_invariants=shapes,
         parallel_iterations=node.attr("parallel_iterations"),

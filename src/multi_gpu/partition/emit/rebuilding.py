@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.compat.op_types import BRANCHES, LOOPS, SWITCHES
+from multi_gpu.compat.op_types import BRANCHES, LOOPS, branch_like
 from multi_gpu.partition.ir.values import CALLS
 
 # Other ops that run functions, such as tf.data's, do so in ways that cannot be rebuilt.
-REBUILDABLE = (*CALLS, *LOOPS, *BRANCHES, *SWITCHES)
+REBUILDABLE = (*CALLS, *LOOPS, *BRANCHES)
 Copy = Callable[[tf.Operation, Sequence[tf.Tensor], str], list[tf.Tensor]]
 
 
@@ -28,10 +28,7 @@ def rebuild(
     if op.type in CALLS:
         return runs[0](inputs)
     choice, *operands = inputs
-    branches = [functools.partial(run, operands) for run in runs]
-    if op.type in SWITCHES:
-        return tf.nest.flatten(tf.switch_case(choice, branches))
-    return tf.nest.flatten(tf.cond(tf.cast(choice, tf.bool), *branches))
+    return branch_like(op, choice, [functools.partial(run, operands) for run in runs])
 
 
 def rebuild_near_variables(

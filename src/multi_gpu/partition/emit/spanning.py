@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from multi_gpu.compat.op_types import LOOPS
+from multi_gpu.compat.op_types import LOOPS, branch_like
 from multi_gpu.partition.emit.blocks import BlockEmitter, piece_shape
 from multi_gpu.partition.ir.layout import WHOLE, Layout, Plan, Split
 from multi_gpu.partition.ir.shares import Share
@@ -35,21 +35,21 @@ def emit_spanning(outer: BlockEmitter, node: Node, split: Split, inner: Inner) -
         ends = zip(plan.program.outputs, plan.results, held, strict=False)
         return [take(emitter, *end) for end in ends]
 
-    first, second = split.blocks
     if node.type in LOOPS:
-        places, layouts = node.carried, second.results
+        condition, body = split.blocks
+        places, layouts = node.carried, body.results
         pairs = list(zip(places, layouts, strict=True))
         results = tf.while_loop(
-            lambda *state: run(first, [WHOLE], *state)[0][0],
-            functools.partial(run, second, layouts),
+            lambda *state: run(condition, [WHOLE], *state)[0][0],
+            functools.partial(run, body, layouts),
             [take(outer, node.inputs[at], layout, layout) for at, layout in pairs],
             [[piece_shape(node.outputs[at], held, s) for s in holders(held)] for at, held in pairs],
             parallel_iterations=1,  # With more, two workers could exchange data out of order.
         )
     else:
         branches = [functools.partial(run, plan, split.outputs) for plan in split.blocks]
-        choice = tf.cast(outer.whole(node.inputs[0]), tf.bool)
-        results = node.with_branch_outputs(tf.compat.v1.cond(choice, *branches, strict=True))
+        choice = outer.whole(node.inputs[0])
+        results = node.with_branch_outputs(branch_like(node.op, choice, branches))
         places = list(range(len(results)))
     for at, tensors in zip(places, results, strict=True):
         put(outer, node.outputs[at], split.outputs[at], tensors)

@@ -70,7 +70,7 @@ class Value:
     contents: Contents = field(default_factory=Contents)
     # Whether the value is computed from constants alone.
     is_known: bool = False
-    # Both branches of an `If` store values in the same optional. These are the optional as each
+    # All branches of an op store values in the same optional. These are the optional as each
     # branch leaves it.
     by_branch: tuple[Value, ...] = ()
     # Whether this is a lookup table of which every device keeps a copy.
@@ -155,9 +155,9 @@ class Value:
         is_numbers = self.dtype.is_numeric or self.dtype.is_bool
         return is_numbers and self.is_static and self.shape.num_elements() <= _SMALL_SIZE
 
-    def in_branch(self, condition: Value, branch: int) -> Value:
-        """This value as it is inside one branch of an `If` on `condition`."""
-        is_decided = self.by_branch and self.node and self.node.inputs[0] is condition
+    def in_branch(self, choice: Value, branch: int, count: int) -> Value:
+        """This value as it is inside one of the `count` branches that `choice` selects from."""
+        is_decided = len(self.by_branch) == count and self.node and self.node.inputs[0] is choice
         return self.by_branch[branch] if is_decided else self
 
     def narrow(self, shape: tf.TensorShape) -> None:

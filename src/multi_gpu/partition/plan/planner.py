@@ -169,16 +169,16 @@ class _Planner(LayoutPlanner):
             own = [planner.layout(planner.plan.program.outputs[index]) for planner in planners]
             own = [WHOLE if layout == COPIES else layout for layout in own]
             # Inside a loop, the gradient takes the optional from a list and cannot tell which
-            # branch filled it, so both branches must use one layout.
+            # branch filled it, so all branches must use one layout.
             is_seen_by_branch = output.by_branch and self.outer is None
-            results.append(own if is_seen_by_branch else [_divided(own, Rows | Partial)] * 2)
+            results.append(own if is_seen_by_branch else [_divided(own, Rows | Partial)] * len(own))
         blocks = tuple(
             planner.trace_demands([layouts[index] for layouts in results])
             for index, planner in enumerate(planners)
         )
-        outputs = [one if one == other else PRIVATE for one, other in results]
-        for output, (one, other) in zip(node.outputs, results, strict=False):
-            views = [one, other] if one == other else [_per_shard(one), _per_shard(other)]
+        outputs = [own[0] if len(set(own)) == 1 else PRIVATE for own in results]
+        for output, own in zip(node.outputs, results, strict=False):
+            views = own if len(set(own)) == 1 else list(map(_per_shard, own))
             outputs += views if output.by_branch else []
         return Split([WHOLE], outputs, operands=node.inputs[:1], blocks=blocks)
 

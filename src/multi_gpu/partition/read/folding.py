@@ -34,7 +34,7 @@ def fold_query(op: tf.Operation, inputs: list[Value]) -> list[Value] | None:
         return [folded(op.outputs[0], inputs[0].contents.length)]
     if op.type == "TensorListElementShape" and inputs[0].contents.declared is not None:
         return [folded(op.outputs[0], inputs[0].contents.declared)]
-    if op.type == "Assert" and truth(inputs[0]):
+    if op.type == "Assert" and known_scalar(inputs[0]):
         return []
     return None
 
@@ -73,7 +73,7 @@ def is_small_constant(value: Value) -> bool:
     return value.is_known and value.is_small and value.constant is not None
 
 
-def truth(condition: Value) -> bool | None:
-    """Whether a scalar condition holds, if that is known before the step runs."""
-    known = is_small_constant(condition) and condition.rank == 0
-    return bool(condition.constant) if known else None
+def known_scalar(value: Value) -> Any:
+    """A condition or index as a Python value, or None if only the running step knows it."""
+    known = is_small_constant(value) and value.rank == 0
+    return np.asarray(value.constant).item() if known else None

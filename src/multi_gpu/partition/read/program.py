@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import derivatives, graphs
-from multi_gpu.compat.op_types import BRANCHES, LOOPS, SWITCHES
+from multi_gpu.compat.op_types import BRANCHES, LOOPS, branch_taken
 from multi_gpu.partition.ir.sizes import Open
 from multi_gpu.partition.ir.values import CALLS, Node, Program, Value
 from multi_gpu.partition.read.expansions import expansion_of
@@ -18,7 +18,7 @@ from multi_gpu.partition.read.folding import (
     fold_query,
     folded,
     is_small_constant,
-    truth,
+    known_scalar,
 )
 from multi_gpu.partition.read.inference import (
     either_item,
@@ -32,8 +32,6 @@ from multi_gpu.partition.read.rewrites import Rewrite, as_einsum, with_kept_axes
 from multi_gpu.partition.read.stated_shapes import StatedShapes
 from multi_gpu.partition.read.stateless_draws import STATELESS_VERSIONS, split_off_state
 from multi_gpu.partition.read.versions import Versions
-
-_BRANCH_ATTRS = ("then_branch", "else_branch")
 
 
 def read_program(
@@ -139,11 +137,12 @@ class _Reader:
             results = self.read(graphs.function_graph(op, "f", shapes), inputs, f"{name}/")
             inline = functools.partial(self.read, prefix=f"{name}/swapped/")
             return self._versions.swap(op, inputs, results, inline) if self._versions else results
-        if kind in BRANCHES and (taken := truth(inputs[0])) is not None:
-            branch = graphs.function_graph(
-                op, "then_branch" if taken else "else_branch", shapes[1:]
+        if kind in BRANCHES and (choice := known_scalar(inputs[0])) is not None:
+            names = graphs.called_names(op)
+            taken = names[branch_taken(op, choice, len(names))]
+            return self.read(
+                graphs.named_graph(op.graph, taken, shapes[1:]), inputs[1:], f"{name}/"
             )
-            return self.read(branch, inputs[1:], f"{name}/")
         if (expansion := expansion_of(op, shapes)) is not None:
             return self.read(expansion, inputs, f"{name}/")
         if kind == "ReadVariableOp" and self._outer and self._is_unchanged(inputs[0]):
@@ -159,7 +158,7 @@ class _Reader:
 
         Grappler would merge them too, but only after each had been copied for every shard.
         """
-        is_plain = inputs and op.type not in (*CALLS, *LOOPS, *BRANCHES, *SWITCHES)
+        is_plain = inputs and op.type not in (*CALLS, *LOOPS, *BRANCHES)
         if (
             is_plain
             and not (op.device or graphs.is_stateful(op) or any(v.is_opaque for v in inputs))
@@ -247,22 +246,24 @@ class _Reader:
                 output.narrow(result.shape)
 
     def _read_branches(self, node: Node) -> None:
-        for index, attr in enumerate(_BRANCH_ATTRS):
-            operands = [value.in_branch(node.inputs[0], index) for value in node.inputs[1:]]
-            branch = graphs.function_graph(node.op, attr, [value.shape for value in operands])
+        names = graphs.called_names(node.op)
+        for index, name in enumerate(names):
+            operands = [v.in_branch(node.inputs[0], index, len(names)) for v in node.inputs[1:]]
+            branch = graphs.named_graph(node.op.graph, name, [value.shape for value in operands])
             node.blocks.append(self._read_block(branch, operands, [], node))
-        first, second = (block.outputs for block in node.blocks)
-        for output, one, other in zip(node.outputs, first, second, strict=True):
-            if all(own.item or is_empty(own) for own in (one, other)):
-                output.item = either_item(one.item, other.item)
-            output.contents = one.contents.either(other.contents)
-            either = one.like()
-            either.widen(other)
+        for output, *results in zip(node.outputs, *(b.outputs for b in node.blocks), strict=True):
+            items = [own.item for own in results]
+            if all(own.item or is_empty(own) for own in results):
+                output.item = functools.reduce(either_item, items)
+            either = results[0].like()
+            for other in results[1:]:
+                either.widen(other)
+            output.contents = either.contents
             output.learn(either.known_shape)
-            if one.item or other.item:
+            if any(items):
                 output.by_branch = tuple(
                     Value(output.source, output.shape, node, item=own.item, contents=own.contents)
-                    for own in (one, other)
+                    for own in results
                 )
         node.outputs += [view for output in node.outputs for view in output.by_branch]
         self._keep_to_this_scope(node)

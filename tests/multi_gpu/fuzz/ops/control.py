@@ -31,10 +31,17 @@ def branch(w, x):
     return w.let(f"tf.nest.flatten({chosen})[0]", blocks=blocks)
 
 
-@op(0.1)
+@op(0.4)
 def switch(w, x):
-    blocks = list(branches(w, x, 2))
-    chosen = f"tf.switch_case({w.indices((), 0, 2)}, [{', '.join(b.name for b in blocks)}])"
+    blocks = list(branches(w, x, w.pick([2, 3])))
+    # An index out of range selects the last branch.
+    if w.chance(0.5):
+        index = w.indices((), 0, 4)
+    elif w.chance(0.7):
+        index = f"tf.random.stateless_uniform((), [{w.random.randrange(100)}, 0], 0, 4, i32)"
+    else:
+        index = f"tf.size({x}) - {x.size - w.pick([-1, 0, 1, 3])}"
+    chosen = f"tf.switch_case({index}, [{', '.join(b.name for b in blocks)}])"
     return w.let(f"tf.nest.flatten({chosen})[0]", blocks=blocks)
 
 
