@@ -2,17 +2,13 @@
 
 import copy
 import hashlib
-import os
-import re
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import function as old_functions
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
@@ -263,6 +259,10 @@ def run_independently(op: tf.Operation) -> None:
     op.graph.experimental_acd_manager.run_independently(op)
 
 
+def runs_independently(op: tf.Operation) -> bool:
+    return "_independent_side_effects" in op.node_def.attr
+
+
 @contextmanager
 def stateless_blocks() -> Iterator[None]:
     """Skips TensorFlow's slow search for stateful ops in the loops and branches made here."""
@@ -276,37 +276,6 @@ def stateless_blocks() -> Iterator[None]:
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
-
-
-def mark_for_xla(op: tf.Operation, scope: str) -> None:
-    """Let XLA fuse `op` with its neighbours of the same scope."""
-    op._set_attr("_XlaCompile", AttrValue(b=True))
-    # With --tf_xla_auto_jit, TensorFlow respects only the second of these.
-    for name in ("_XlaScope", "_XlaInternalScope"):
-        op._set_attr(name, AttrValue(s=scope.encode()))
-
-
-def keep_from_xla(op: tf.Operation) -> None:
-    """Has `op` run uncompiled, even with --tf_xla_auto_jit."""
-    op._set_attr("_XlaCompile", AttrValue(b=False))
-
-
-def compile_every_shape() -> None:
-    """Has TensorFlow compile marked ops before they first run with a shape, in this whole process.
-
-    By default it runs a new shape uncompiled at first, and stops compiling after about 11 shapes.
-    """
-    # With this flag nothing is ever compiled, and an op that must be compiled ends the process.
-    if not _is_xla_flag_set("tf_xla_always_defer_compilation"):
-        pywrap_tfe.TF_SetXlaEnableLazyCompilation(False)
-
-
-def _is_xla_flag_set(name: str) -> bool:
-    flags = os.environ.get("TF_XLA_FLAGS", "").strip()
-    if flags and not flags.startswith("--"):  # TensorFlow then takes it for the name of a file.
-        flags = Path(flags).read_text()
-    values = re.findall(rf"--{name}(?:=\W?(\w+)|\s|$)", flags)
-    return bool(values) and values[-1].lower() not in ("false", "0")
 
 
 def tape_is_recording() -> bool:

@@ -82,7 +82,7 @@ class Step:
         return self.run_graph(batch)
 
     def run_graph(self, batch: Nest) -> Nest:
-        self._mirrors.refresh()
+        self._mirrors.refresh(self._tracer.sharding, self._tracer.xla)
         function = self.graph_for(batch)
         if not self._tracer.sharding.rounds_as_if_open:
             return function(batch)
@@ -172,8 +172,7 @@ class Step:
         program = emitter.plan.program
         emitter.run(program.nodes)
         outputs = [emitter.whole(value) for value in program.outputs]
-        self._tracer.finish(emitter)
-        return graphs.pack_outputs(traced.function, outputs)
+        return graphs.pack_outputs(traced.function, self._tracer.finish(emitter, outputs))
 
     def _trace_with_known_shapes(self, batch: Nest) -> ConcreteFunction | None:
         """The step traced with the batch's own shapes, or None if the signature has them."""

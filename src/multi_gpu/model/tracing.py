@@ -5,7 +5,7 @@ import gc
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -109,7 +109,7 @@ class Tracer:
         captured = graphs.capture(traced.function)
         emitter = self.plan(traced, mirrors)
         program, given = emitter.plan.program, traced.batch_inputs
-        emitter.marks_for_xla &= self.may_fuse
+        emitter.compiles &= self.may_fuse
         if self.sharding.own_rows:
             assert isinstance(emitter, StepEmitter)
             for value, part in zip(program.inputs, arguments, strict=False):
@@ -152,9 +152,10 @@ class Tracer:
         for value, tensor in inputs:
             emitter.feed(value, tensor, origin)
 
-    def finish(self, emitter: Emitter) -> None:
-        emitter.finish()
+    def finish(self, emitter: Emitter, results: Sequence[tf.Tensor] = ()) -> list[tf.Tensor]:
+        results = emitter.finish(results)
         report_runtime_shapes(tf.compat.v1.get_default_graph())
+        return results
 
     def _count_trace(self, program: Program) -> int:
         """How many shapes the function has now been divided for."""

@@ -78,7 +78,7 @@ def partition(
     The caller drives the last stage while it traces a new function, because a call under a
     gradient tape is emitted in several parts. It gives each input to `Emitter.feed`, passes the
     nodes of `Emitter.plan.program` to `Emitter.run`, takes each output from `Emitter.whole`, and
-    ends with `Emitter.finish`.
+    passes those to `Emitter.finish`.
 
     `streams` holds the positions of seeded random ops, which the graphs of all batch shapes share.
     With `is_step`, the program must be emitted as one function, and may then use all-reduces and

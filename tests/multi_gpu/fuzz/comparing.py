@@ -93,7 +93,9 @@ def _difference(found, expected):
 
 def _busiest_share(executed, setting):
     """The busiest device's share of the matrix work in the graphs that a step has run."""
-    if setting.use not in ("step", "fit") or at_most_available(setting.devices) == 1:
+    # Work on open sizes cannot be counted from the graph.
+    is_counted = setting.use in ("step", "fit") and not setting.open_axes
+    if not is_counted or at_most_available(setting.devices) == 1:
         return 0
     flops = [work.flops - work.estimated_flops for work in tally(executed).values()]
     return max(flops) / sum(flops) if any(flops) else 0
@@ -135,7 +137,8 @@ def compare(build, call, setting):
             return Verdict("same")
         if (graph := plain(traced=True)) is not None and _difference(found, graph) is None:
             return Verdict("as_graph", difference)
-        return Verdict("differs", difference)
+        # XLA draws other numbers, so only a plain model that it can compile shows a difference.
+        return Verdict("invalid" if setting.xla and graph is None else "differs", difference)
 
 
 def verdict_on(program):

@@ -44,4 +44,6 @@ def program_of(seed, length=None, **settings):
     if setting.use == "step" and chooser.random() < 0.5:
         axes = range(chooser.random() < 0.7, len(setting.shape))
         setting = replace(setting, open_axes=tuple(a for a in axes if chooser.random() < 0.8))
+    if settings.get("use", setting.use) == "step":
+        setting = replace(setting, xla=chooser.random() < 0.05)
     return Program(replace(setting, **settings), without_dead_steps(call))

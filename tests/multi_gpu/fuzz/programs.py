@@ -53,6 +53,7 @@ class Setting:
     seed: int = 0
     open_axes: tuple[int, ...] = ()
     """The axes of `x` whose sizes the trace of a step does not know."""
+    xla: bool = False
 
 
 @dataclass(frozen=True)

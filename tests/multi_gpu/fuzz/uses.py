@@ -13,6 +13,7 @@ import tensorflow as tf
 from multi_gpu.compat import keras
 from multi_gpu.model.steps import Step
 
+from ..conformance.harness import xla_allowed
 from .subjects import Subject, batch
 from .words import noise
 
@@ -59,13 +60,17 @@ def step(make, setting, traced):
     model, handle = make(WithTape)
     data = batch(setting.shape, setting.seed)
     if traced and setting.open_axes:
-        return with_open_sizes(model, handle, data, setting.open_axes)
+        return with_open_sizes(model, handle, data, setting.open_axes, setting.xla)
+    if traced and setting.xla:
+        with xla_allowed():
+            model.compile(jit_compile=True)
+            return handle.predict_on_batch(data)
     if traced:
         return handle.predict_on_batch(data)
     return model.predict_step(tuple(map(tf.constant, data)))
 
 
-def with_open_sizes(model, handle, data, axes):
+def with_open_sizes(model, handle, data, axes, xla):
     """Rows stay open only beside a tensor of another length, as nodes do beside edges."""
     data = tuple(map(tf.constant, (*data, *[np.zeros(11)] * (0 in axes))))
     spec = tuple(
@@ -73,8 +78,8 @@ def with_open_sizes(model, handle, data, axes):
         for t, own in zip(data, (axes, {0} & {*axes}, {0}), strict=False)
     )
     if handle is model:
-        return tf.function(model.predict_step, input_signature=[spec], autograph=False)(data)
-    return Step(model, "predict", handle.sharding, xla=False, spec=spec)(data)
+        return tf.function(model.predict_step, [spec], autograph=False, jit_compile=xla)(data)
+    return Step(model, "predict", handle.sharding, xla, spec=spec)(data)
 
 
 class WithHead(Subject):

@@ -27,9 +27,7 @@ def test_a_product_and_a_sum_on_two_shards(all_devices):
         for value, tensor in zip(program.inputs, tensors, strict=True):
             emitter.feed(value, tensor, devices[0])
         emitter.run(program.nodes)
-        total = emitter.whole(program.outputs[0])
-        emitter.finish()
-        return total
+        return emitter.finish([emitter.whole(program.outputs[0])])[0]
 
     ops = divided.get_concrete_function(X, W).graph.get_operations()
     products = [(local_name(op.device), op.inputs[0].shape) for op in ops if op.type == "MatMul"]

@@ -1,7 +1,7 @@
 """Emits a plan on several devices: the shards, the whole ops, and the exchanges between them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -49,7 +49,7 @@ class Emitter(BlockEmitter):
         self._exchange = exchange
         self._streams = streams
         self._xla = xla
-        self.marks_for_xla = xla  # `placement` turns this off, so that it can count single ops.
+        self.compiles = xla  # `placement` turns this off, so that it can count single ops.
         self._checks: list[tf.Operation] = []
 
     def feed(self, value: Value, tensor: tf.Tensor, device: str) -> None:
@@ -59,12 +59,14 @@ class Emitter(BlockEmitter):
         if isinstance(layout, Rows):
             self._bind_pieces(value, layout, self._redistributed(value, WHOLE, layout, device))
 
-    def finish(self) -> None:
-        """Orders the shards that share a device and marks ops for XLA, once all ops are added."""
-        graph = tf.compat.v1.get_default_graph()
-        take_turns(graph, self.shards)
-        if self.marks_for_xla:
-            compile_with_xla(graph)
+    def finish(self, results: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Compiles the ops and orders the shards that share a device. Returns the new `results`."""
+        results = self._compiled(results)
+        take_turns(tf.compat.v1.get_default_graph(), self.shards)
+        return results
+
+    def _compiled(self, results: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return compile_with_xla(results, self._sharding) if self.compiles else list(results)
 
     def _home_of(self, value: Value) -> str:
         return self._exchange.home
@@ -121,8 +123,6 @@ class Emitter(BlockEmitter):
         def inner(plan: Plan, feed: Callable[[BlockEmitter], None]) -> BlockEmitter:
             feed(emitter := _SpanningEmitter(plan, self, graph))
             emitter.run(plan.program.nodes)
-            if self.marks_for_xla:
-                compile_with_xla(tf.compat.v1.get_default_graph())
             return emitter
 
         checks = self._checks_here() if node.has_effects else []
@@ -130,7 +130,7 @@ class Emitter(BlockEmitter):
             scope(f"{EXCHANGE_SCOPE}/{node.name}", self._exchange.home),
             tf.control_dependencies(checks),
         ):
-            emit_spanning(self, node, split, inner)
+            emit_spanning(self, node, split, inner, self._compiled)
         if any(inner.type == "Assert" for inner in node.walk()):
             blocks = [op for op in graph.get_operations() if op.type in (*LOOPS, *BRANCHES)]
             self._checks = blocks[-1:]
@@ -184,7 +184,7 @@ class _SpanningEmitter(Emitter):
 
     def __init__(self, plan: Plan, outer: Emitter, graph: tf.Graph) -> None:
         super().__init__(plan, outer._exchange.without_all_reduce(), outer._streams, outer._xla)
-        self.marks_for_xla = outer.marks_for_xla
+        self.compiles = outer.compiles
         self._outer: Emitter = outer
         self._outer_graph = graph
         self._captured = {value for value, _ in plan.captures if not is_constant(value)}

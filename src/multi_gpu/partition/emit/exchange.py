@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -10,6 +9,7 @@ import tensorflow as tf
 
 from multi_gpu.compat import graphs
 from multi_gpu.devices import gpus_share_a_card
+from multi_gpu.partition.emit.all_reduce import all_reduce
 from multi_gpu.partition.ir.layout import LARGE_BYTES, Held, Layout, Partial, Rows, Sizes
 from multi_gpu.partition.ir.shares import Share, Units
 from multi_gpu.partition.ir.sizes import Open, Size, formula
@@ -33,10 +33,6 @@ _REDUCERS = {
     "All": tf.reduce_all,
     "Any": tf.reduce_any,
 }
-
-# Keys below 2000 are left to tf.distribute and to the workers' own group.
-_group_keys: dict[tuple[str, ...], int] = {}
-_instance_keys = itertools.count(1 << 24)
 
 
 def barrier(tensor: tf.Tensor) -> tf.Tensor:
@@ -142,8 +138,6 @@ class Exchange:
                 return [there.join(value, axis, tensors)]
             case Partial() as partial, Held.WHOLE:
                 return [there.combine(value, partial, tensors, checks)]
-            case Partial("Sum", None), Held.COPIES:
-                return self._all_reduce(tensors, checks)
         raise NotImplementedError(f"No way leads from {source} to {target}.")
 
     def send_together(
@@ -219,7 +213,7 @@ class Exchange:
                 return self._between_workers[0]
             # With spread variables, sending each gradient to its owner already spreads the traffic.
             if self._has_all_reduce and self.sharding.owners is None:
-                return self._all_reduce(pieces, checks)[0]
+                return self.all_reduce(pieces, checks)[0]
         pieces = self._from_all_workers(pieces, [value.dims] * len(self.shards))
         if large_sum or (
             layout.reduction == "Sum" and self.sharding.rounds_as_if_open and value.rank
@@ -242,25 +236,11 @@ class Exchange:
                 total = term if total is None else barrier(total + term)
         return total
 
-    def _all_reduce(
-        self, pieces: list[tf.Tensor], checks: Sequence[tf.Operation]
+    def all_reduce(
+        self, pieces: list[tf.Tensor], checks: Sequence[tf.Operation], is_awaited: bool = False
     ) -> list[tf.Tensor]:
-        group = _group_keys.setdefault(self._devices, 2000 + len(_group_keys))
-        instance = next(_instance_keys)
-        # No device joins until all have their term. If the step failed while some were waiting,
-        # they would hang or abort all later collectives.
-        terms = []
-        for piece, device in zip(pieces, self._devices, strict=True):
-            with tf.device(device):
-                terms.append(barrier(piece))
-        with tf.control_dependencies([*terms, *checks]):
-            ready = tf.no_op("ready")
-        totals = []
-        for piece, device in zip(terms, self._devices, strict=True):
-            with tf.device(device), tf.control_dependencies([ready]):
-                totals.append(_all_reduce_op(piece, len(pieces), group, instance))
-            graphs.run_independently(totals[-1].op)
-        return totals
+        """The sum on every device. `is_awaited` says that the shards cannot go on without it."""
+        return all_reduce(list(map(_sent_to, self._devices, pieces)), checks, is_awaited)
 
     def _from_all_workers(
         self, pieces: list[tf.Tensor], shapes: Sequence[Sequence[Size]]
@@ -331,20 +311,3 @@ def _shaped(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
 
 def _widened(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, tf.float32) if tensor.dtype in HALF_TYPES else tensor
-
-
-def _all_reduce_op(piece: tf.Tensor, size: int, group: int, instance: int) -> tf.Tensor:
-    if tf.DeviceSpec.from_string(piece.device).device_type == "GPU":
-        return tf.raw_ops.NcclAllReduce(
-            input=piece, reduction="sum", num_devices=size, shared_name=f"multi_gpu_{instance}"
-        )
-    return tf.raw_ops.CollectiveReduceV2(
-        input=piece,
-        group_size=size,
-        group_key=group,
-        instance_key=instance,
-        ordering_token=[],
-        merge_op="Add",
-        final_op="Id",
-        communication_hint="ring",
-    )

@@ -7,6 +7,8 @@ import tensorflow as tf
 
 from multi_gpu.compat import graphs
 from multi_gpu.devices import local_name
+from multi_gpu.partition.emit.xla import compile_with_xla
+from multi_gpu.sharding import Sharding
 
 
 @dataclass
@@ -17,14 +19,13 @@ class _Mirrored:
     copies: dict[str, tf.Variable] = field(default_factory=dict)
 
     def is_stale(self) -> tf.Tensor:
+        dtype = self.sent.dtype
         with tf.device(self.handle.device):
-            # Bits are compared, since NaN differs from itself. A GPU would compare int32 on the
-            # host.
-            kind = tf.int8 if self.sent.dtype.size == 1 else tf.int16
-            now, before = (
-                tf.bitcast(_read(handle, self.sent.dtype), kind)
-                for handle in (self.handle, self.sent.handle)
-            )
+            now, before = _read(self.handle, dtype), _read(self.sent.handle, dtype)
+            if dtype.size > 1:
+                # Bits are compared, since NaN differs from itself. A GPU would compare int32 on
+                # the host.
+                now, before = tf.bitcast(now, tf.int16), tf.bitcast(before, tf.int16)
             return tf.reduce_any(now != before)
 
     def send(self) -> None:
@@ -54,18 +55,27 @@ class Mirrors:
                 mirrored.copies[device] = graphs.eager_variable(mirrored.sent, device)
         return _read(mirrored.copies[device].handle, dtype)
 
-    def refresh(self) -> None:
-        """Sends the variables that have changed. Call it before each step."""
-        if not self._mirrored:
-            return
-        everything = list(self._mirrored.values())
-        if self._find_stale is None:
-            self._find_stale = tf.function(
-                lambda: tf.stack([each.is_stale() for each in everything]), autograph=False
-            )
-        for each, is_stale in zip(everything, self._find_stale().numpy(), strict=True):
-            if is_stale:
-                each.send()
+    def refresh(self, sharding: Sharding, xla: bool) -> None:
+        """Sends the variables that have changed. Call it before each step.
+
+        The host waits for the comparison, as TensorFlow has no other way to tell it of a write.
+        """
+        if find_stale := self.comparison(sharding, xla):
+            for each, is_stale in zip(self._mirrored.values(), find_stale().numpy(), strict=True):
+                if is_stale:
+                    each.send()
+
+    def comparison(self, sharding: Sharding, xla: bool) -> Callable[[], tf.Tensor] | None:
+        """A function that says which variables have changed, or None if none is mirrored."""
+
+        def find_stale() -> tf.Tensor:
+            with tf.device(sharding.devices[0]):
+                stale = tf.stack([each.is_stale() for each in self._mirrored.values()])
+            return compile_with_xla([stale], sharding)[0] if xla else stale
+
+        if self._mirrored and self._find_stale is None:
+            self._find_stale = tf.function(find_stale, autograph=False)
+        return self._find_stale
 
 
 def _read(handle: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

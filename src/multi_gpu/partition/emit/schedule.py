@@ -17,7 +17,7 @@ def shard_of(op: tf.Operation) -> int | None:
     return int(scope) if op.name.startswith(SHARD_SCOPE) and scope.isdecimal() else None
 
 
-def _state_order(ops: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
+def state_order(ops: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
     """For each op, the earlier ops that `tf.function` may make it wait for, as they share state."""
     earlier: dict[tf.Operation, list[tf.Operation]] = defaultdict(list)
     latest: dict[str, tf.Operation] = {}
@@ -41,12 +41,16 @@ def take_turns(graph: tf.Graph, shards: Sequence[Shard]) -> None:
         return
     ops = graphs.ops_in_order(graph)
     owner = {op: shard_of(op) for op in ops if op.type != "Const"}
-    state_order = _state_order(ops)
+    earlier_state = state_order(ops)
     stage: dict[tf.Operation, int] = defaultdict(int)
     turns: dict[tuple[int, str], dict[int, list[tf.Operation]]] = defaultdict(dict)
     for op in reversed(ops):
         shard = owner.get(op)
-        for source in (*(tensor.op for tensor in op.inputs), *op.control_inputs, *state_order[op]):
+        for source in (
+            *(tensor.op for tensor in op.inputs),
+            *op.control_inputs,
+            *earlier_state[op],
+        ):
             leaves_shard = owner.get(source) not in (None, shard)
             stage[source] = max(stage[source], stage[op] + 1 if leaves_shard else stage[op])
         if shard is not None:

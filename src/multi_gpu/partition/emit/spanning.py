@@ -15,7 +15,15 @@ from multi_gpu.partition.ir.values import Node, Value
 Inner = Callable[[Plan, Callable[[BlockEmitter], None]], BlockEmitter]
 
 
-def emit_spanning(outer: BlockEmitter, node: Node, split: Split, inner: Inner) -> None:
+def emit_spanning(
+    outer: BlockEmitter,
+    node: Node,
+    split: Split,
+    inner: Inner,
+    compiled: Callable[[list[tf.Tensor]], list[tf.Tensor]],
+) -> None:
+    """`compiled` compiles the ops of a finished block, given its results, and returns new ones."""
+
     def holders(layout: Layout) -> Sequence[Share | None]:
         return [None] if layout == WHOLE else outer.shards
 
@@ -33,7 +41,8 @@ def emit_spanning(outer: BlockEmitter, node: Node, split: Split, inner: Inner) -
 
         emitter = inner(plan, feed)
         ends = zip(plan.program.outputs, plan.results, held, strict=False)
-        return [take(emitter, *end) for end in ends]
+        results = [take(emitter, *end) for end in ends]
+        return tf.nest.pack_sequence_as(results, compiled(tf.nest.flatten(results)))
 
     if node.type in LOOPS:
         condition, body = split.blocks

@@ -19,13 +19,14 @@ from multi_gpu.partition.emit.exchange import (
     unpacked,
 )
 from multi_gpu.partition.emit.mirrors import Mirrors
+from multi_gpu.partition.emit.moments import merged_moment, own_deviations
 from multi_gpu.partition.emit.rebuilding import rebuild_near_variables
 from multi_gpu.partition.emit.streams import Streams, has_stream
-from multi_gpu.partition.ir.layout import COPIES, SUM, WHOLE, Held, Layout, Partial, Plan, Rows
+from multi_gpu.partition.ir.layout import WHOLE, Held, Layout, Partial, Plan, Rows
 from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.ir.values import CALLS, Node, Value
 from multi_gpu.partition.plan.homes import homes_near
-from multi_gpu.partition.plan.routes import plan_routes, with_updates_last
+from multi_gpu.partition.plan.routes import moments_by_mean, plan_routes, with_updates_last
 
 
 class StepEmitter(Emitter):
@@ -45,7 +46,10 @@ class StepEmitter(Emitter):
         self._handles = handles
         self._mirrors = mirrors
         self._routes = plan_routes(plan, frozen, exchange.shares_statistics)
-        self._statistics = dict.fromkeys(self._routes.statistics)
+        # Without XLA to fuse them, the extra passes over x would cost what the exchange does.
+        self._moments = moments_by_mean(plan, self._routes.statistics) if xla else {}
+        merged = {moment for moments in self._moments.values() for moment in moments}
+        self._statistics = {value: None for value in self._routes.statistics if value not in merged}
         self._late = dict.fromkeys(filter(self._joins_a_bucket, self._routes.late))
         self._all_reduced: set[Value] = set()
         self._fetched: dict[tuple[Value, Layout, int], tf.Tensor] = {}
@@ -115,24 +119,37 @@ class StepEmitter(Emitter):
             del pending[value]
         return ready
 
-    def _all_reduce(self, values: list[Value]) -> None:
-        self._all_reduced.update(values)
+    def _all_reduce(self, values: list[Value], is_awaited: bool = False) -> None:
+        """Gives every shard these sums, and the moments that belong to the means among them."""
         layouts = [cast(Partial, self.plan.layout(value)) for value in values]
-        by_shard = zip(*map(self._tensors_in, values, layouts), strict=True)
-        buckets, home = [], self._exchange.home
-        for shard, pieces in zip(self.shards, by_shard, strict=True):
+        terms = dict(zip(values, map(self._tensors_in, values, layouts), strict=True))
+        samples = {mean: self._samples_of(mean) for mean in values if mean in self._moments}
+        buckets = []
+        for at, shard in enumerate(self.shards):
             with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
-                buckets.append(packed(pieces))
-        with scope(EXCHANGE_SCOPE, home):
-            bucket, checks = Value(buckets[0], buckets[0].shape), self._checks_here()
-            totals = self._exchange.redistribute(bucket, buckets, SUM, COPIES, home, checks)
+                own = [pieces[at] for pieces in terms.values()]
+                for mean, pieces in samples.items():
+                    own.append(own_deviations(pieces[at], terms[mean][at], at, len(pieces)))
+                buckets.append(packed(own))
+        with scope(EXCHANGE_SCOPE, self._exchange.home):
+            totals = self._exchange.all_reduce(buckets, self._checks_here(), is_awaited)
         for shard, total in zip(self.shards, totals, strict=True):
             with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
-                parts = unpacked(total, [value.shape for value in values])
-                for value, layout, part in zip(values, layouts, parts, strict=True):
-                    self._pieces[value, WHOLE, shard.index] = finish_total(
-                        part, layout, value, shard.measure
-                    )
+                parts = iter(unpacked(total, [tensor.shape for tensor in own]))
+                found = {
+                    value: finish_total(next(parts), layout, value, shard.measure)
+                    for value, layout in zip(values, layouts, strict=True)
+                }
+                for mean, table in zip(samples, parts, strict=True):
+                    for moment, power in self._moments[mean].items():
+                        merged = merged_moment(power, table, found[mean], samples[mean])
+                        found[moment] = tf.reshape(merged, moment.shape)
+            self._pieces.update({(v, WHOLE, shard.index): tensor for v, tensor in found.items()})
+        self._all_reduced.update(found)
+
+    def _samples_of(self, mean: Value) -> list[tf.Tensor]:
+        samples = cast(Node, mean.node).inputs[0]
+        return self._tensors_in(samples, self.plan.layout(samples))
 
     def _fetch_late_sums(self, wanted: Value) -> None:
         values, home = self._take_ready(self._late, wanted), self._home_of(wanted)
@@ -165,7 +182,7 @@ class StepEmitter(Emitter):
     def _copy(self, value: Value, shard: Share) -> tf.Tensor:
         node, routes = value.node, self._routes
         if value in self._statistics:
-            self._all_reduce(self._take_ready(self._statistics, value))
+            self._all_reduce(self._take_ready(self._statistics, value), is_awaited=True)
             return self._pieces[value, WHOLE, shard.index]
         if node and value in routes.mirrored:
             with scope(EXCHANGE_SCOPE, shard.device):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from multi_gpu.partition.ir.layout import LARGE_BYTES, WHOLE, Partial, Plan
+from multi_gpu.partition.ir.layout import LARGE_BYTES, WHOLE, Partial, Plan, Rows
 from multi_gpu.partition.ir.values import Node, Program, Value
 from multi_gpu.partition.rules import RULES
 
@@ -51,6 +51,35 @@ def plan_routes(plan: Plan, frozen: Collection[Value], shares_statistics: bool) 
         in_place=in_place & sent,
         late=_late_sums(plan),
     )
+
+
+def moments_by_mean(plan: Plan, statistics: Sequence[Value]) -> dict[Value, dict[Value, int]]:
+    """For each mean m of some x, the statistics that are a mean of x - m or of its square.
+
+    Each comes with its power. `tf.nn.moments`, and so batch normalization, computes these.
+    """
+    found: dict[Value, dict[Value, int]] = {}
+    for moment in statistics:
+        if not (operands := _operands_of(moment, "Mean")):
+            continue
+        terms, axes = operands
+        squared = _operands_of(terms, "Square")
+        linear = _operands_of(terms, "Sub")
+        pair = linear or _operands_of(terms, "SquaredDifference")
+        if not (pair := _operands_of(squared[0], "Sub") if squared else pair):
+            continue
+        x, centre = pair
+        [mean] = _operands_of(centre, "StopGradient") or [centre]
+        is_mean = mean in statistics and _operands_of(mean, "Mean") == [x, axes]
+        is_split = x.is_static and x.nbytes and isinstance(plan.layout(x), Rows)
+        if is_mean and is_split and mean.rank == x.rank:
+            found.setdefault(mean, {})[moment] = 1 if linear else 2
+    return found
+
+
+def _operands_of(value: Value, op_type: str) -> list[Value]:
+    """The inputs of the op that computes a value, or none if the op has another type."""
+    return value.node.inputs if value.node and value.node.type == op_type else []
 
 
 def with_updates_last(

@@ -139,9 +139,8 @@ def test_xla_compiles_each_devices_work_and_keeps_the_bits(all_devices):
         with graphs.executed_graphs() as functions:
             parallel.train_on_batch(X, Y)
         nodes = [n for f in functions for graph in f.partition_graphs for n in graph.node]
-        assert {local_name(node.device) for node in nodes if node.op == "_XlaRun"} == set(
-            map(local_name, parallel.sharding.devices)
-        )
+        compiled_on = {local_name(n.device) for n in nodes if "_XlaMustCompile" in n.attr}
+        assert compiled_on == set(map(local_name, parallel.sharding.devices))
         hashes.add(weights_sha256(model))
     assert len(hashes) == 1
 

@@ -22,12 +22,12 @@ class LowRank(keras.layers.Layer):
         return tf.tanh(x @ (self.kernel + 0.5 * tf.matmul(self.down, self.up)))
 
 
-def tuned(dtype="float32"):
+def tuned(dtype="float32", xla=False):
     keras.utils.set_random_seed(0)
     frozen = keras.layers.Dense(WIDTH, trainable=False, dtype=dtype)
     layers = [LowRank(dtype=dtype), frozen, LowRank(dtype=dtype)]
     model = keras.Sequential([keras.Input((WIDTH,)), *layers])
-    model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=False)
+    model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=xla)
     return model
 
 
@@ -70,6 +70,36 @@ def test_every_kind_of_write_is_seen(all_devices, tmp_path):
         np.testing.assert_allclose(found, expected, atol=1e-5)
     losses(alone)
     assert weights_sha256(alone) == weights_sha256(spread)
+
+
+@pytest.mark.usefixtures("xla_allowed")
+def test_the_compiled_comparison_sees_every_kind_of_write(all_devices, tmp_path):
+    plain, parallel = tuned(), to_multi_gpu(tuned(xla=True), min(all_devices, 2))
+    found, expected = (
+        [m.train_on_batch(X, Y) for _ in writes(m, tmp_path)] for m in (parallel, plain)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_frozen_mask_of_bools_is_mirrored_too(all_devices):
+    class Pruned(LowRank):
+        def __init__(self):
+            super().__init__()
+            self.kept = tf.Variable(np.eye(WIDTH, dtype=bool), trainable=False)
+
+        def call(self, x):
+            return super().call(x) @ tf.where(self.kept, self.kernel, 0.0)
+
+    def losses(wrap):
+        keras.utils.set_random_seed(0)
+        model = wrap(keras.Sequential([keras.Input((WIDTH,)), pruned := Pruned()]))
+        model.compile("sgd", "mse", jit_compile=False)
+        first = model.train_on_batch(X, Y)
+        pruned.kept.assign(~pruned.kept)
+        return first, model.train_on_batch(X, Y)
+
+    expected = losses(lambda model: model)
+    assert losses(lambda model: to_multi_gpu(model, all_devices)) == pytest.approx(expected, 1e-5)
 
 
 def test_a_large_variable_that_the_step_writes_is_read_afresh(all_devices):

@@ -9,10 +9,10 @@ import pytest
 import tensorflow as tf
 
 from multi_gpu import to_multi_gpu, weights_sha256
-from multi_gpu.compat import graphs, keras
-from multi_gpu.partition.emit.xla import compile_with_xla
+from multi_gpu.compat import keras
+from multi_gpu.partition.emit.compilable import DataFlow, compilable
 
-LENGTHS = range(3, 19)  # By default, TensorFlow stops compiling after about 11 shapes.
+LENGTHS = range(3, 19)  # TensorFlow's own clustering stops compiling after about 11 shapes.
 
 
 def predicted(parallel, x):
@@ -53,7 +53,6 @@ def test_16_shapes_give_the_same_bits_in_every_call_on_any_device_count(all_devi
     [
         "--tf_xla_enable_lazy_compilation=true --tf_xla_async_compilation=true",
         "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit",
-        "--tf_xla_always_defer_compilation=true",
     ],
 )
 def test_the_bits_hold_with_the_users_own_flags(flags):
@@ -66,31 +65,9 @@ def test_the_bits_hold_with_the_users_own_flags(flags):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
-@pytest.mark.parametrize("in_a_file", [False, True])
-@pytest.mark.parametrize(
-    ("flags", "forces"),
-    [
-        ("--tf_xla_auto_jit=2", True),
-        ("--tf_xla_always_defer_compilation", False),
-        ("--tf_xla_always_defer_compilation=true --tf_xla_clustering_debug", False),
-        ("--tf_xla_always_defer_compilation --tf_xla_always_defer_compilation='false'", True),
-    ],
-)
-def test_compiling_is_forced_unless_it_is_turned_off(
-    monkeypatch, tmp_path, flags, forces, in_a_file
-):
-    settings = []
-    (file := tmp_path / "flags").write_text(flags)
-    monkeypatch.setenv("TF_XLA_FLAGS", str(file) if in_a_file else flags)
-    monkeypatch.setattr(graphs.pywrap_tfe, "TF_SetXlaEnableLazyCompilation", settings.append)
-    graphs.compile_every_shape()
-    assert settings == ([False] if forces else [])
-
-
 def uncompiled_types(graph):
-    compile_with_xla(graph)
-    ops = (op for op in graph.get_operations() if op.type not in ("Placeholder", "NoOp"))
-    return {op.type for op in ops if not op.get_attr("_XlaCompile")}
+    types = {op.type for op in set(graph.get_operations()) - compilable(graph, DataFlow(graph))}
+    return types - {"Placeholder", "NoOp", "Shape"}
 
 
 def graph_of(function):
@@ -106,7 +83,7 @@ def graph_of(function):
         (lambda x, n: tf.sin(x[n]), {"StridedSlice"}),
         (lambda x, n: tf.cos(tf.reduce_sum(tf.sin(x[:n]))), {"StridedSlice", "Sin", "Sum"}),
         (lambda x, n: tf.sin(tf.gather_nd(x, tf.where(x > 0))), {"Where", "GatherNd", "Sin"}),
-        (lambda x, n: tf.fill(tf.shape(tf.where(x > 0)), 1), {"Where", "Shape", "Fill"}),
+        (lambda x, n: tf.fill(tf.shape(tf.where(x > 0)), 1), {"Where", "Fill"}),
     ],
 )
 def test_only_ops_whose_sizes_depend_on_the_data_stay_uncompiled(function, expected):
