@@ -189,7 +189,8 @@ def test_work_in_a_compiled_call_and_on_a_sparse_input_is_counted(all_devices):
 
 @pytest.mark.usefixtures("xla_allowed")
 def test_under_xla_the_report_is_of_the_step_that_xla_gets(all_devices):
-    """XLA's normal samples cannot be drawn in parts."""
+    """XLA makes normal samples in pairs of rows, so a shard of one row draws its neighbour too."""
+    devices = min(all_devices, 2)
 
     def drawn(jit_compile):
         def add_noise(x):
@@ -198,9 +199,9 @@ def test_under_xla_the_report_is_of_the_step_that_xla_gets(all_devices):
         noise = keras.layers.Lambda(add_noise, output_shape=(8,))
         model = keras.Sequential([keras.Input((8,)), noise, keras.layers.Dense(8)])
         model.compile("sgd", "mse", jit_compile=jit_compile)
-        x = np.ones((12, 8), "float32")
-        report = placement(to_multi_gpu(model, all_devices), x, x)
+        x = np.ones((2, 8), "float32")
+        report = placement(to_multi_gpu(model, devices), x, x)
         return [work.random_samples for work in report.devices.values()]
 
-    assert drawn(False) == [96 // all_devices] * all_devices
-    assert drawn(True) == [96] + [0] * (all_devices - 1)
+    assert drawn(False) == [16 // devices] * devices
+    assert drawn(True) == [16] * devices

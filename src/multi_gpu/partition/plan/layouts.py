@@ -32,7 +32,7 @@ from multi_gpu.partition.ir.work import heavy_work_and_its_sources, is_heavy, is
 from multi_gpu.partition.plan.cuts import fits, is_usable
 from multi_gpu.partition.plan.sums import is_bilinear, shrinking_sums, terms_of
 from multi_gpu.partition.rules import splits_of
-from multi_gpu.partition.rules.draws import divides_under_xla
+from multi_gpu.partition.rules.draws import splits_under_xla
 
 _LARGE_TABLE_BYTES = 2**22
 # For each value, the layouts in which it is needed, each with a node that needs it so.
@@ -101,10 +101,8 @@ class LayoutPlanner:
     def _splits(self, node: Node) -> list[Split]:
         context = self.context
         if node not in context.splits:
-            barred = node in context.keep_whole or (
-                self.is_compiled and not divides_under_xla(node)
-            )
-            splits = [] if barred else splits_of(node)
+            splits = [] if node in context.keep_whole else splits_of(node)
+            splits = splits_under_xla(node, splits) if self.is_compiled else splits
             context.splits[node] = [split for split in splits if self._is_usable(node, split)]
         return context.splits[node]
 

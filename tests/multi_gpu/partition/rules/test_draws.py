@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from multi_gpu import RetraceWarning, placement, to_multi_gpu
-from multi_gpu.compat import keras
+from multi_gpu.compat import graphs, keras
 
 
 class Noisy(keras.Model):
@@ -13,6 +13,17 @@ class Noisy(keras.Model):
 
     def call(self, x, training=None):
         return x + tf.cast(self.draw(tf.shape(x)), x.dtype)
+
+
+def inner_graphs(op):
+    for graph in graphs.called_graphs(op):
+        yield graph
+        yield from (each for inner in graph.get_operations() for each in inner_graphs(inner))
+
+
+def draws(graph):
+    kinds = ("StatelessRandomNormalV2", "StatelessRandomUniformV2")
+    return any(op.type in kinds for op in graph.get_operations())
 
 
 def all_stateless_draws(shape):
@@ -41,6 +52,23 @@ def test_shards_draw_their_own_rows_of_the_batch_draw(all_devices, rows, xla):
         np.testing.assert_array_equal(found.numpy().astype(float), whole.numpy().astype(float))
 
 
+# XLA pairs normal samples along the first axis of even size, or else along the longest.
+@pytest.mark.parametrize(
+    "shape",
+    [(6, 3), (5, 3, 2, 3), (5, 7, 3)]
+    + [pytest.param(shape, marks=pytest.mark.slow) for shape in [(7,), (10,), (9, 3, 1), (5, 5)]],
+)
+@pytest.mark.usefixtures("xla_allowed")
+def test_under_xla_each_shard_draws_its_own_normal_samples(all_devices, shape):
+    model = Noisy(lambda shape: tf.random.stateless_normal(shape, [1, 2]))
+    model.compile(jit_compile=True)
+    x, parallel = tf.zeros(shape), to_multi_gpu(model, all_devices)
+    np.testing.assert_array_equal(parallel.predict_on_batch(x), model.predict_on_batch(x))
+    graph = parallel.make_predict_function().step().function.get_concrete_function(x).graph
+    drawing = {op.device for op in graph.get_operations() if any(map(draws, inner_graphs(op)))}
+    assert len(drawing) == all_devices
+
+
 @pytest.mark.parametrize("raw", [False, True])
 def test_no_device_draws_for_another(all_devices, raw):
     keras.utils.set_random_seed(0)
@@ -64,8 +92,17 @@ def test_under_xla_each_shard_draws_its_rows_of_xlas_numbers(all_devices):
     np.testing.assert_array_equal(parallel.predict_on_batch(x), expected)
     step = parallel.make_predict_function().step().function
     ops = step.get_concrete_function(tf.constant(x)).graph.get_operations()
-    calls = [op for op in ops if "Call" in op.type and op.outputs[0].dtype == tf.float32]
-    assert len({op.device for op in calls}) == all_devices
+    assert len({op.device for op in ops if any(map(draws, inner_graphs(op)))}) == all_devices
+
+
+@pytest.mark.usefixtures("xla_allowed")
+def test_a_draw_that_depends_on_no_input_is_still_made_by_xla(all_devices):
+    model = Noisy(lambda _: tf.random.stateless_uniform((), [6, 0]))
+    model.compile(jit_compile=True)
+    x = tf.zeros((4, 1))
+    expected = model.predict_on_batch(x)
+    assert not np.array_equal(expected, model(x))
+    np.testing.assert_array_equal(to_multi_gpu(model, all_devices).predict_on_batch(x), expected)
 
 
 @pytest.mark.usefixtures("xla_allowed")
