@@ -2,7 +2,7 @@
 
 
 class DeviceError(ValueError):
-    """The devices that were asked for are not there."""
+    """The devices that were asked for are not there, or cannot reach each other."""
 
 
 class UnsplitWarning(UserWarning):

@@ -53,12 +53,12 @@ class Cluster:
         A tensor on a GPU is summed by NCCL, after the earlier sums in `after` have finished.
         """
         on_gpu = tf.DeviceSpec.from_string(tensor.device).device_type == "GPU"
-        if on_gpu and tensor.dtype in (tf.float32, tf.float64) and self._each_has_its_own_gpu:
+        if on_gpu and tensor.dtype in (tf.float32, tf.float64) and self.each_has_its_own_gpu:
             return self._gpus.all_reduce_by_nccl(tensor, after)
         return self._steps.all_reduce(tensor)
 
     @functools.cached_property
-    def _each_has_its_own_gpu(self) -> bool:
+    def each_has_its_own_gpu(self) -> bool:
         """Whether NCCL can be used. It refuses two workers on one card."""
         first = tf.config.get_visible_devices("GPU")[0].name
         with tf.init_scope():

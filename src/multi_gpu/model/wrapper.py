@@ -7,6 +7,7 @@ from multi_gpu.cluster import current_cluster
 from multi_gpu.compat import keras, models, tested
 from multi_gpu.devices import host_device, positive_count, select_devices
 from multi_gpu.handles import unwrap
+from multi_gpu.model.nccl_check import require_nccl
 from multi_gpu.model.parallel_model import wrap
 from multi_gpu.model.steps import share_chief_state
 from multi_gpu.model.variables import place_variables
@@ -64,6 +65,7 @@ def to_multi_gpu(
         )
     place_variables(model, sharding)
     share_chief_state(model, sharding)
+    require_nccl(sharding)
     return wrap(model, sharding)
 
 

@@ -26,7 +26,7 @@ def test_nccl_is_used_only_between_cards(monkeypatch, logical_gpus_on_a_card, al
 
 def test_between_workers_gradients_go_by_nccl_one_after_another():
     cluster = object.__new__(Cluster)
-    vars(cluster).update(rank=0, size=2, _each_has_its_own_gpu=True, agree=lambda *_: None)
+    vars(cluster).update(rank=0, size=2, each_has_its_own_gpu=True, agree=lambda *_: None)
     cluster._steps, cluster._gpus = Group(0, 0, 2), Group(3, 0, 2)
     model = keras.Sequential([keras.Input((256,)), *(keras.layers.Dense(256) for _ in range(2))])
     model.compile("sgd", "mse")
