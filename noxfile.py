@@ -20,6 +20,7 @@ GPU_TESTS = [
     "tests/multi_gpu/partition/plan/test_routes.py",
     "tests/multi_gpu/partition/read/test_compiled_calls.py",
     "tests/multi_gpu/partition/rules/test_draws.py",
+    "tests/multi_gpu/model/test_nccl_check.py",
     "tests/multi_gpu/model/test_variables.py",
 ]
 
@@ -118,7 +119,7 @@ def rehearse(session: nox.Session) -> None:
 
 @nox.session
 def gpu_check(session: nox.Session) -> None:
-    """On two or more GPUs: test what only they can show, and measure the scaling efficiency."""
+    """On two or more GPUs: measure what the rehearsal estimates, and test what only they show."""
     install_with_tensorflow(session)
     session.run("python", "-m", "benchmarks.rehearsal.measure", *session.posargs)
     session.run("pytest", "-m", "fast", "tests/multi_gpu")

@@ -1,52 +1,68 @@
-"""All that the rehearsal finds out about one model."""
+"""All that the rehearsal finds out about one way to train one model."""
 
 from dataclasses import dataclass
 
-from multi_gpu.compat import KERAS_3, backing_variable, calls
+from multi_gpu.compat import backing_variable
+from multi_gpu.partition.emit.launches import size_of
 
 from . import estimate, kernels, tracing
-from .traffic import live_ops, ring_bytes, size_of, traffic_of
+from .counts import counts_of, ring_bytes
+from .executed import executed_graph, stand_in_names
+from .tasks import tasks_of
 
 
 @dataclass
-class Figures:
-    keras: int
-    xla: bool
-    sent_bytes: int
-    rings: float  # This is `sent_bytes` as a multiple of a ring all-reduce of the weights.
-    transfers: int
-    longest_chain: int
-    efficiency: dict  # This has an estimate for each kind of link.
-    missing_kernels: list  # These ops lack a GPU kernel, and plain Keras does not use them.
-    host_bytes: int  # These bytes go to the host for ops that need none there in plain Keras.
-    added_nondeterministic_ops: list
-    transposed: float | None = None  # This is a multiple of the bytes that plain Keras transposes.
+class Rehearsed:
+    """One step. The host awaits the result of the function `before`, and then calls `function`."""
+
+    function: object
+    devices: int
+    before: object = None
+
+    def __post_init__(self):
+        functions = [each for each in (self.before, self.function) if each is not None]
+        names = stand_in_names(self.devices)
+        self.parts = [tasks_of(executed_graph(each), each.graph, names) for each in functions]
+        self.tasks = [task for part in self.parts for task in part]
+        self.counts = counts_of(self.tasks, self.devices)
+        self.copies_to_host = kernels.copies_to_host(self.tasks)
+        sources = [given.task.device for given in self.copies_to_host]
+        self.round_trips = [sources.count(device) for device in range(self.devices)]
+        self.round_trips[0] += len(self.parts) - 1
+
+    def seconds(self, costs, link):
+        speed = estimate.LINK_BYTES_PER_SECOND[link]
+        stalls = max(self.round_trips) * costs.round_trip
+        return stalls + sum(estimate.step_seconds(part, costs, speed) for part in self.parts)
+
+    def efficiency(self, plain, link):
+        """Plain Keras's time on one GPU as a share of this step's. The range ends at 1."""
+        both = (estimate.HIGH, estimate.LOW)
+        return sorted(min(plain.seconds(c, link) / self.seconds(c, link), 1) for c in both)
+
+    def rings(self, model):
+        """What the busiest GPU sends, in ring all-reduces of the trainable weights."""
+        weights = sum(size_of(backing_variable(weight)) for weight in model.trainable_weights)
+        return max(self.counts.sent_bytes) / ring_bytes(weights, self.devices)
 
 
-def rehearse(make, policy, devices, layouts=False, **compile_options):
+def rehearse(make, policy, devices, **compile_options):
+    """The model, plain Keras's step on one GPU, and the wrapper's step on all."""
     with tracing.pretended_gpus(devices):
         subject = tracing.compiled(make, policy, **compile_options)
-        graph, plain = tracing.wrapped_step(subject, devices), tracing.plain_step(subject)
-    traffic = traffic_of(graph, devices)
-    weights = sum(size_of(backing_variable(weight)) for weight in subject.model.trainable_weights)
-    added = {op.type for op in live_ops(graph)} - {op.type for op in plain.get_operations()}
-    ours_to_host = kernels.copies_to_host(graph)
-    plain_needs = {user for _, user in kernels.copies_to_host(plain)}
-    figures = Figures(
-        keras=3 if KERAS_3 else 2,
-        xla=calls.wants_xla(subject.model),
-        sent_bytes=traffic.busiest_sends,
-        rings=traffic.busiest_sends / ring_bytes(weights, devices),
-        transfers=traffic.transfers,
-        longest_chain=traffic.longest_chain,
-        efficiency={
-            name: estimate.efficiency(traffic, link) for name, link in estimate.LINKS.items()
-        },
-        missing_kernels=sorted(kernels.missing_kernels(graph) - kernels.missing_kernels(plain)),
-        host_bytes=sum(size for kind, size in ours_to_host.items() if kind[1] not in plain_needs),
-        added_nondeterministic_ops=sorted(added & kernels.REFUSE_DETERMINISM),
-    )
-    if layouts:
-        ours, theirs = kernels.transposed_bytes(graph, devices), kernels.transposed_bytes(plain, 1)
-        figures.transposed = (ours + 1) / (theirs + 1)
-    return figures
+        step, function = tracing.wrapped_step(subject, devices)
+        comparison = tracing.comparison_of(step)
+        plain = tracing.plain_step(subject)
+    return subject.model, Rehearsed(plain, 1), Rehearsed(function, devices, comparison)
+
+
+def rehearse_mirrored(make, policy, devices):
+    with tracing.pretended_gpus(devices):
+        function = tracing.mirrored_step(make, policy, devices)
+    return Rehearsed(function, devices)
+
+
+def transposed(plain, wrapped):
+    """The bytes that the wrapper's first GPU transposes, as a multiple of plain Keras's."""
+    ours, theirs = (kernels.transposed_bytes(s.function.graph, s.devices) for s in (wrapped, plain))
+    return (ours + 1) / (theirs + 1)

@@ -2,17 +2,18 @@
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import tensorflow as tf
 from tensorflow.core.protobuf.device_properties_pb2 import DeviceProperties, NamedDevice
-from tensorflow.python.framework import kernels
+from tensorflow.python.framework import kernels, op_def_registry
 from tensorflow.python.grappler import cluster, tf_optimizer
 
-from multi_gpu.compat import graphs
+from multi_gpu.compat import graphs, xla
+from multi_gpu.partition.emit.launches import size_of
 
+from .tasks import LAUNCH, UNFUSED
 from .tracing import gpu_names
-from .traffic import gpu_of, live_ops, size_of
 
 # The GPU kernels of these ops raise UnimplementedError under op determinism, always or at times.
 _REFUSING = """AdjustContrast AdjustContrastv2 Bincount DenseBincount CropAndResizeGradBoxes
@@ -34,50 +35,42 @@ def _registry():
     return {op: sorted(own, key=lambda k: k.device_type != "GPU") for op, own in found.items()}
 
 
-def gpu_kernel(op):
-    def allows(constraint):
-        value = op.node_def.attr[constraint.name]
-        return set(value.list.type or [value.type]) <= set(constraint.allowed_values.list.type)
-
-    return next((k for k in _registry().get(op.type, ()) if all(map(allows, k.constraint))), None)
+def gpu_kernel(node):
+    return next((kernel for kernel in _registry().get(node.op, ()) if xla.fits(kernel, node)), None)
 
 
-def missing_kernels(graph):
-    """The kinds of op that would fall back to the host, with their first input's type."""
-    ops = (op for op in live_ops(graph) if op.inputs and "CPU" not in op.device)
-    return {(op.type, op.inputs[0].dtype.name) for op in ops if gpu_kernel(op) is None}
+def missing_kernels(tasks):
+    """The kinds of op that would fall back to the host."""
+    on_gpus = (task for task in tasks if task.device is not None and task.kind == UNFUSED)
+    return {task.node.op for task in on_gpus if gpu_kernel(task.node) is None}
 
 
-def _in_host_memory(op, arguments, index):
+def _in_host_memory(task, side, index):
+    """Whether a task has one of its tensors in host memory. `side` is input_arg or output_arg."""
+    node = task.node
+    if task.device is None or task.kind == LAUNCH:
+        return task.device is None
     names = []
-    for argument in arguments:
-        count = op.get_attr(argument.number_attr) if argument.number_attr else 1
+    for argument in getattr(op_def_registry.get(node.op), side):
+        count = node.attr[argument.number_attr].i if argument.number_attr else 1
         if argument.type_list_attr:
-            count = len(op.get_attr(argument.type_list_attr))
+            count = len(node.attr[argument.type_list_attr].list.type)
         names += [argument.name] * count
-    kernel = gpu_kernel(op)
+    kernel = gpu_kernel(node)
     return kernel is None or names[index] in kernel.host_memory_arg
 
 
-def _are_fused(*ops):
-    """XLA compiles the ops of one scope together, and then needs none of their kernels."""
-    scopes = {op.node_def.attr["_XlaScope"].s for op in ops}
-    return len(scopes) == 1 and all(scopes)
-
-
-def copies_to_host(graph):
-    """The bytes that go from a GPU to the host, by producing and consuming op. Each copy stalls."""
-    copies = Counter()
-    for op in live_ops(graph):
-        for index, tensor in enumerate(op.inputs):
-            maker = tensor.op
-            if gpu_of(maker) is None or maker.type == "Const" or "Call" in maker.type + op.type:
+def copies_to_host(tasks):
+    """Each tensor that goes from a GPU to the host, with the type of an op that needs it there."""
+    copies = {}
+    for task in tasks:
+        for index, given in enumerate(task.inputs):
+            if given.index is None or "Const" in given.task.node.op or task.node.op == "_Retval":
                 continue
-            wanted_there = gpu_of(op) is None or _in_host_memory(op, op.op_def.input_arg, index)
-            is_there = _in_host_memory(maker, maker.op_def.output_arg, tensor.value_index)
-            if wanted_there and not is_there and not _are_fused(maker, op):
-                copies[maker.type, op.type] += size_of(tensor)
-    return +copies
+            is_there = _in_host_memory(given.task, "output_arg", given.index)
+            if not is_there and _in_host_memory(task, "input_arg", index):
+                copies[given] = task.node.op
+    return copies
 
 
 def transposed_bytes(graph, devices):

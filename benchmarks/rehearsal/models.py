@@ -33,6 +33,15 @@ def mnist():
     return classifier(mnist_cnn.build(), keras.optimizers.Adadelta(1.0), 32)
 
 
+def dense():
+    """Twenty small layers, whose step is little but the optimizer's update."""
+    hidden = [layers.Dense(64, "relu") for _ in range(19)]
+    last = layers.Dense(64, "softmax", dtype="float32")
+    return classifier(
+        keras.Sequential([keras.Input((64,)), *hidden, last]), keras.optimizers.Adam(), 4
+    )
+
+
 def resnet50():
     return classifier(keras.applications.ResNet50(weights=None), keras.optimizers.SGD(0.1, 0.9), 64)
 
@@ -94,4 +103,6 @@ def lora():
     return decoder(blocks=6, width=768, tokens=128, rows=8, low_rank=True)
 
 
-MODELS = {make.__name__: make for make in (mnist, resnet50, convnext, transformer, lstm, lora)}
+MODELS = {
+    make.__name__: make for make in (dense, mnist, resnet50, convnext, transformer, lstm, lora)
+}

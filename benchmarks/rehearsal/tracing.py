@@ -1,6 +1,7 @@
 """Traces a training step for GPUs that are not there. Nothing is run."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import tensorflow as tf
@@ -8,7 +9,11 @@ from tensorflow.python.eager.context import LogicalDevice, PhysicalDevice
 
 from multi_gpu import to_multi_gpu
 from multi_gpu.compat import KERAS_3, calls, keras
+from multi_gpu.model import nccl_check
 from multi_gpu.model.steps import Step
+from multi_gpu.partition.emit import compilable
+
+from .executed import add_logical_cpus, stand_in_names
 
 POLICIES = ("float32", "mixed_float16")
 
@@ -20,6 +25,7 @@ def gpu_names(count):
 @contextlib.contextmanager
 def pretended_gpus(count):
     """Makes TensorFlow list GPUs, so that Keras chooses XLA and cuDNN, and the wrapper NCCL."""
+    add_logical_cpus()
     pretended = {
         "list_physical_devices": [
             PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(count)
@@ -31,6 +37,9 @@ def pretended_gpus(count):
         return lambda kind=None: real(kind) + (gpus if kind in (None, "GPU") else [])
 
     with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(nccl_check, "require_all_reduce"))
+        # The variables are really in host memory.
+        patches.enter_context(mock.patch.object(compilable, "is_on", lambda h, _: h is not None))
         for config in {tf.config, tf.compat.v2.config}:
             for name, gpus in pretended.items():
                 fake = listing(getattr(config, name), gpus)
@@ -54,23 +63,69 @@ def compiled(make, policy, **options):
     return subject
 
 
-def wrapped_step(subject, devices, shards=None):
-    model = subject.model
-    # Keras 3's metrics would otherwise make their variables on a GPU that is not there.
+def _build(subject):
+    """Keras 3's metrics would otherwise make their variables on a GPU that is not there."""
     if KERAS_3:
         row = [tf.zeros([1, *spec.shape[1:]], spec.dtype) for spec in (subject.x, subject.y)]
-        model._symbolic_build(data_batch=tuple(row))
-    sharding = to_multi_gpu(model, devices, shards).sharding
-    step = Step(model, "train", sharding, calls.wants_xla(model))
-    return step.function.get_concrete_function(subject.batch(devices)).graph
+        subject.model._symbolic_build(data_batch=tuple(row))
+
+
+def wrapped_step(subject, devices, shards=None):
+    """The wrapper's `Step`, and its concrete function."""
+    _build(subject)
+    sharding = to_multi_gpu(subject.model, devices, shards).sharding
+    step = Step(subject.model, "train", sharding, calls.wants_xla(subject.model))
+    return step, step.function.get_concrete_function(subject.batch(devices))
+
+
+def comparison_of(step):
+    """The concrete function that looks for changed frozen weights before each step, if any."""
+    function = step._mirrors.comparison(step._tracer.sharding, step._tracer.xla)
+    return function and function.get_concrete_function()
 
 
 def plain_step(subject):
     """Plain Keras's step on one device's share of the batch."""
+    _build(subject)
+    step = subject.model.train_step
+    if calls.wants_xla(subject.model):
+        step = tf.function(step, jit_compile=True, autograph=calls.STEPS_USE_AUTOGRAPH)
 
     def on_one_gpu(batch):
         with tf.device(gpu_names(1)[0]):
-            return subject.model.train_step(batch)
+            return step(batch)
 
-    step = tf.function(on_one_gpu, autograph=calls.STEPS_USE_AUTOGRAPH)
-    return step.get_concrete_function(subject.batch(1)).graph
+    function = tf.function(on_one_gpu, autograph=calls.STEPS_USE_AUTOGRAPH)
+    return function.get_concrete_function(subject.batch(1))
+
+
+def synchronized(make):
+    """Like `make`, but the model's batch normalization takes its statistics from all devices."""
+
+    def make_synchronized():
+        layer = keras.layers.BatchNormalization
+        always = functools.partialmethod(layer.__init__, synchronized=True)
+        with mock.patch.object(layer, "__init__", always):
+            return make()
+
+    return make_synchronized
+
+
+def mirrored_step(make, policy, devices):
+    """MirroredStrategy's step, which Keras does not compile, with its default all-reduce."""
+    strategy = tf.distribute.MirroredStrategy(
+        stand_in_names(devices), tf.distribute.NcclAllReduce()
+    )
+    with strategy.scope():
+        subject = compiled(synchronized(make), policy, jit_compile=False)
+        _build(subject)
+
+    def on_all(batches):
+        def step():
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            return subject.model.train_step(batches[int(tf.get_static_value(replica))])
+
+        return strategy.experimental_local_results(strategy.run(step))[0]
+
+    function = tf.function(on_all, autograph=False)
+    return function.get_concrete_function([subject.batch(1)] * devices)
