@@ -10,7 +10,6 @@ from pathlib import Path
 import jinja2
 
 from benchmarks.atlas import survey, wording
-from gpu_matrix.check.records import load_check
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "atlas.md"
 REPRODUCERS = PAGE.with_suffix("")
@@ -22,7 +21,8 @@ def collect(out, releases):
     for pair in reversed(list(pairwise(releases))):
         old, new = (digests[release] for release in pair)
         found["compared"] += len(survey.in_both(old, new))
-        checks = {case: _stored(out, pair, case) for case in survey.to_check(old, new)}
+        files = {case: survey.result_file(out, pair, case) for case in survey.to_check(old, new)}
+        checks = {case: survey.stored_check(file) for case, file in files.items()}
         finished = [case for case, check in checks.items() if check and check.ended]
         found["replayed"] += len({*finished} - survey.program_names())
         found["unfinished"] += [(pair, case) for case in checks if case not in finished]
@@ -31,15 +31,7 @@ def collect(out, releases):
         found["unconfirmed"] += [(pair, row) for row in rows if not row["source"]]
         rows = [row for row in rows if row["source"]]
         found["steps"].append({"pair": pair, "rows": rows, "in_loops": in_loops})
-    return found | {"models": len(digests[releases[-1]]["cases"]), "has_programs": True}
-
-
-def _stored(out, pair, case):
-    """It is None if the case was not run, or could not be checked."""
-    file = survey.result_file(out, pair, case)
-    if not file.exists() or "error" in json.loads(file.read_bytes()):
-        return None
-    return load_check(file)
+    return found | {"models": len(digests[releases[-1]]["cases"])}
 
 
 def _sort_changes(checks, stock):
@@ -48,8 +40,8 @@ def _sort_changes(checks, stock):
     for case, check in checks.items():
         for change in check.changes if check else ():
             call = next((each.kind for each in check.fits if each.number == change.call), None)
-            if part := wording.part_of(change, stock):
-                entries[part, wording.aspect_of(part, change.cause)].append(change)
+            if entry := wording.entry_of(change, stock):
+                entries[entry].append(change)
             elif what := wording.change_in_a_loop(change, call):
                 in_loops[what][case] = None
     return entries, {what: list(cases) for what, cases in in_loops.items()}

@@ -13,7 +13,9 @@ import numpy as np
 from packaging.version import Version
 
 from benchmarks import warm_start
+from benchmarks.atlas import wording
 from gpu_matrix.check.comparing import Checker
+from gpu_matrix.check.records import load_check
 from gpu_matrix.environments import resolving, script_files
 from gpu_matrix.environments.backends.base import Job, run_jobs
 from gpu_matrix.environments.host import Host, scratch_for
@@ -110,7 +112,7 @@ def survey(out, releases, only=()):
             hidden = sorted({*old["parts"]} ^ {*new["parts"]})
             for case in to_check(old, new)[::-1]:
                 if (not only or case in only) and not result_file(out, pair, case).exists():
-                    _check(checker, pair, case, hidden)
+                    _check(checker, pair, case, hidden, new["parts"])
 
 
 def _copy_script(folder):
@@ -139,14 +141,27 @@ def _digests(host, script, release, only):
     return json.loads(stored.read_bytes())
 
 
-def _check(checker, pair, case, hidden):
+def stored_check(file):
+    """It is None if the case was not run, or could not be checked."""
+    if not file.exists() or "error" in json.loads(file.read_bytes()):
+        return None
+    return load_check(file)
+
+
+def _check(checker, pair, case, hidden, stock):
     started, title = time.monotonic(), f"{' -> '.join(pair)} {case}"
     file = result_file(checker.host.out, pair, case)
     oldest_minor = max(Version(pair[0]), Version("3.0")).minor
     arguments = ["--case", case, f"--oldest-minor={oldest_minor}", "--hide", *hidden]
     names = tuple(f"{'_'.join(pair)}/{case}-{release}" for release in pair)
+    earlier = filter(None, map(stored_check, file.parent.glob("*.json")))
+    confirmed = {wording.entry_of(c, stock) for e in earlier for c in e.changes if c.reproducer}
     try:
-        check = checker.with_arguments(arguments).compare(*map(environment, pair), names)
+        check = checker.with_arguments(arguments).compare(
+            *map(environment, pair),
+            names,
+            reproduces=lambda change: wording.entry_of(change, stock) not in {None, *confirmed},
+        )
     except GpuMatrixError as error:
         write_atomically(file, json.dumps({"error": str(error)}))
         print(f"{title}: {error}", flush=True)

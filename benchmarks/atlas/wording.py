@@ -48,6 +48,12 @@ def part_of(change, stock):
     return Part(kind, " or ".join(dict.fromkeys(names))) if names else None
 
 
+def entry_of(change, stock):
+    """The part and the aspect under which the page lists a change, if it does."""
+    part = part_of(change, stock)
+    return part and (part, aspect_of(part, change.cause))
+
+
 def aspect_of(part, cause):
     """What differs in the part, in a word or two for a file's name."""
     if (part.kind, cause.stage) == ("layer", "state"):

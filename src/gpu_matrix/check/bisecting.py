@@ -116,7 +116,9 @@ class Bisection:
             return all(shows(found, change, self._check) for change in self._check.changes)
 
         try:
-            return self._checker.compare(self._old, resolved, ("old", name), has_shown_all, False)
+            return self._checker.compare(
+                self._old, resolved, ("old", name), has_shown_all, lambda _: False
+            )
         except (BuildError, InputError) as error:
             self._tell(f"Stepping over it: {error}")
             return None

@@ -79,7 +79,9 @@ def _compare(
         )
         tell(f"Running {options.script} in both")
         news = _News(folder, tell)
-        check = checker.compare(old, new, on_news=news.show, reproduces=not options.bisect)
+        check = checker.compare(
+            old, new, on_news=news.show, reproduces=lambda _: not options.bisect
+        )
         news.show(check, None)
         if options.bisect:
             try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpu_matrix.check.judging import judge
-from gpu_matrix.check.records import Reproducer, UpgradeCheck
+from gpu_matrix.check.records import Change, Reproducer, UpgradeCheck
 from gpu_matrix.environments.backends.base import Job, wait_for
 from gpu_matrix.environments.backends.gpus import Gpu
 from gpu_matrix.environments.host import Host
@@ -36,9 +36,12 @@ class Checker:
         new: Resolved,
         names: tuple[str, str] = ("old", "new"),
         on_news: Callable[[UpgradeCheck, Progress | None], bool] = lambda *_: False,
-        reproduces: bool = True,
+        reproduces: Callable[[Change], bool] = lambda _: True,
     ) -> UpgradeCheck:
-        """`names` are those of the logs. The comparison is given up once `on_news` returns True."""
+        """`names` are those of the logs. The comparison is given up once `on_news` returns True.
+
+        `reproduces` chooses the changes for which a reproducer is sought.
+        """
         jobs = [self._job(each, name) for each, name in zip((old, new), names, strict=True)]
         blank = UpgradeCheck(
             script=self.script,
@@ -57,7 +60,7 @@ class Checker:
 
         def suspects(found: Replay) -> list[Suspect]:
             causes = [
-                (c.call or 0, c.cause) for c in judged(found).changes if c.cause and reproduces
+                (c.call or 0, c.cause) for c in judged(found).changes if c.cause and reproduces(c)
             ]
             if causes:
                 self.tell("Looking for a reproducer")
@@ -72,7 +75,7 @@ class Checker:
             )
         )
         check = judged(found, is_final=True)
-        changes = [change for change in check.changes if change.cause]
+        changes = [change for change in check.changes if change.cause and reproduces(change)]
         for each in found.reproductions:
             changes[each.suspect].reproducer = Reproducer(
                 source=each.source, old_output=each.old_output, new_output=each.new_output

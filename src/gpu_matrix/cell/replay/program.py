@@ -4,6 +4,7 @@ A script may set variables before it imports TensorFlow, and they must count. So
 not import TensorFlow, and the hooks are put in place when the program has imported it.
 """
 
+import gc
 import os
 import sys
 import threading
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from gpu_matrix.cell.replay.watcher import Watcher
 
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "multi_gpu")
+_USUAL_THRESHOLDS, _OBJECTS_PER_COLLECTION = gc.get_threshold(), 200_000
 
 
 class Program:
@@ -36,6 +38,9 @@ class Program:
         self._is_starting = False
 
     def run(self) -> NoReturn:
+        # Importing TensorFlow makes about a million objects that all stay. Searching them for
+        # garbage again and again would take a fifth of a small program's time.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         seeds.seed_python(self._cell.seed if self._cell else 0, self._patches)
         if self._cell:  # A cell's own settings come before anything that its program does.
             self._start_watching()
@@ -77,6 +82,8 @@ class Program:
         self._watcher = start_watching(
             self._request, self._cell, self._folder, self._channel, self._report, self._patches
         )
+        gc.freeze()
+        gc.set_threshold(*_USUAL_THRESHOLDS)
 
     def _refuse_other_backends(self) -> None:
         if (backend := os.environ.get("KERAS_BACKEND") or "tensorflow") != "tensorflow":
