@@ -5,6 +5,7 @@ import json
 import shutil
 import time
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -15,8 +16,9 @@ from packaging.version import Version
 from benchmarks import warm_start
 from benchmarks.atlas import wording
 from gpu_matrix.check.comparing import Checker
+from gpu_matrix.check.preparing import Side
 from gpu_matrix.check.records import load_check
-from gpu_matrix.environments import resolving, script_files
+from gpu_matrix.environments import programs, resolving, script_files
 from gpu_matrix.environments.backends.base import Job, run_jobs
 from gpu_matrix.environments.host import Host, scratch_for
 from gpu_matrix.environments.indexes import Indexes
@@ -102,17 +104,17 @@ def survey(out, releases, only=()):
         script = _copy_script(scratch / "models")
         digests = {release: _digests(host, script, release, only) for release in releases}
         warm_start.install()
-        files = script_files.find_files(script, [], script.parent, out)
+        files = script_files.find_files(programs.locate(script.name, script.parent), out)
         limits = Limits(JOB_SECONDS)
         checker = Checker(
-            host, files, script.name, host.out / "logs", limits, JOB_SECONDS, tries_files=False
+            host, script.name, host.out / "logs", limits, JOB_SECONDS, tries_files=False
         )
         for pair in reversed(list(pairwise(releases))):
             old, new = (digests[release] for release in pair)
             hidden = sorted({*old["parts"]} ^ {*new["parts"]})
             for case in to_check(old, new)[::-1]:
                 if (not only or case in only) and not result_file(out, pair, case).exists():
-                    _check(checker, pair, case, hidden, new["parts"])
+                    _check(checker, files, pair, case, hidden, new["parts"])
 
 
 def _copy_script(folder):
@@ -148,17 +150,18 @@ def stored_check(file):
     return load_check(file)
 
 
-def _check(checker, pair, case, hidden, stock):
+def _check(checker, files, pair, case, hidden, stock):
     started, title = time.monotonic(), f"{' -> '.join(pair)} {case}"
     file = result_file(checker.host.out, pair, case)
     oldest_minor = max(Version(pair[0]), Version("3.0")).minor
     arguments = ["--case", case, f"--oldest-minor={oldest_minor}", "--hide", *hidden]
+    files = replace(files, spec=replace(files.spec, arguments=arguments))
     names = tuple(f"{'_'.join(pair)}/{case}-{release}" for release in pair)
     earlier = filter(None, map(stored_check, file.parent.glob("*.json")))
     confirmed = {wording.entry_of(c, stock) for e in earlier for c in e.changes if c.reproducer}
     try:
-        check = checker.with_arguments(arguments).compare(
-            *map(environment, pair),
+        check = checker.compare(
+            *(Side(environment(release), files) for release in pair),
             names,
             reproduces=lambda change: wording.entry_of(change, stock) not in {None, *confirmed},
         )

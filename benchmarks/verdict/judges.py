@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,9 @@ from benchmarks.warm_start import stop_if_interrupted
 from gpu_matrix import cli
 from gpu_matrix.check import wording
 from gpu_matrix.check.comparing import Checker
+from gpu_matrix.check.preparing import Side
 from gpu_matrix.check.records import CHECK_FILE, load_check
-from gpu_matrix.environments import script_files
+from gpu_matrix.environments import programs, script_files
 from gpu_matrix.environments.host import Host, scratch_for
 from gpu_matrix.environments.options import HostOptions
 from gpu_matrix.environments.sides import Sides, resolve_sides
@@ -76,10 +78,12 @@ def check(file: Path, name: str, seed: int, out: Path) -> Verdict:
     if not (out / CHECK_FILE).exists():
         options, sides = HostOptions(backend="venv", out=out), _sides(seed)
         with scratch_for(out) as scratch, contextlib.closing(Host(options, scratch)) as host:
-            files = script_files.find_files(file, [name, str(seed)], file.parent, out)
-            checker = Checker(host, files, file.name, host.out, Limits(SECONDS), SECONDS)
+            spec = replace(programs.locate(file.name, file.parent), arguments=[name, str(seed)])
+            files = script_files.find_files(spec, out)
+            old, new = (Side(packages, files) for packages in (sides.old, sides.new))
+            checker = Checker(host, file.name, host.out, Limits(SECONDS), SECONDS)
             try:
-                result = checker.compare(sides.old, sides.new, reproduces=False)
+                result = checker.compare(old, new, reproduces=lambda _: False)
             except InputError as error:
                 return Verdict([], [str(error)], [])
         save(result, out / CHECK_FILE)

@@ -5,12 +5,18 @@ import os
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 SPEC_VARIABLE = "GPU_MATRIX_CELL"
+LEGACY_VARIABLE = "TF_USE_LEGACY_KERAS"
 
 # Written in the cell's working directory.
 PROGRESS_FILE = "progress.txt"
 INITIAL_WEIGHTS_FILE = "initial-weights.npz"
+
+GENERATED = "generated"
+"""The folder in an editable project's metadata with the files that its build adds to the source."""
+NEARLY_FULL_BYTES = 2**16  # A disk with less room than this counts as full.
 
 
 class CellError(Exception):
@@ -21,14 +27,30 @@ _TOOL_FOLDERS = {".git", ".hg", ".nox", ".tox", "node_modules", "__pycache__"}
 
 
 @dataclass(frozen=True)
+class NotebookCell:
+    number: int  # among the cells of every kind
+    source: str
+    may_fail: bool = False
+
+
+@dataclass(frozen=True)
 class ScriptSpec:
     """Every path is absolute, and as the user's own shell sees it."""
 
-    path: str
+    path: str  # It is empty for a module of an installed package.
     folder: str  # where it starts
     arguments: list[str] = field(default_factory=list)
     import_paths: list[str] = field(default_factory=list)
     own_epochs: bool = True  # or else a cell trains for as many as the matrix says
+    module: str | None = None  # If given, it runs as with `python -m`.
+    command: str | None = None  # If given, it calls the function that `entry` names.
+    entry: str = ""
+    cells: list[NotebookCell] | None = None  # If given, it is a notebook.
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "ScriptSpec":
+        cells: Any = fields["cells"] and [NotebookCell(**each) for each in fields["cells"]]
+        return cls(**fields | {"cells": cells})
 
 
 def is_tool_folder(folder: Path) -> bool:
@@ -77,7 +99,7 @@ def read_spec() -> CellSpec:
         raise CellError(f"{SPEC_VARIABLE} is not set: start this through gpu-matrix.")
     fields = json.loads(os.environ[SPEC_VARIABLE])
     script = fields["workload"].pop("script", None)
-    workload = WorkloadSpec(**fields["workload"], script=script and ScriptSpec(**script))
+    workload = WorkloadSpec(**fields["workload"], script=script and ScriptSpec.from_fields(script))
     return CellSpec(**{**fields, "workload": workload})
 
 
@@ -107,6 +129,16 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Timed:
+    """The steps to time."""
+
+    trains: bool  # or else the program only runs its models
+    method: str | None = None  # "fit", "evaluate" or "predict". Without one, every step counts.
+    position: int = 0  # among the program's calls of that method
+    most_steps_per_turn: int = 1000
+
+
+@dataclass(frozen=True)
 class Request:
     """What one process is to do. Without a script it runs the workload of its cell."""
 
@@ -115,13 +147,25 @@ class Request:
     limits: Limits = Limits()
     script: ScriptSpec | None = None
     tries_files: bool = False  # The follower loads the model files that the leader writes.
+    devices: int | None = None  # If given, the program gets so many, whatever it asks for.
+    keeps_strategy: bool = True  # or else the wrapper takes the place of the program's own
+    other_code: bool = False  # The other side runs another version of the program.
+    other_devices: bool = False  # The other side has another number of them.
     trial: int | None = None  # If given, it replays nothing, and trains a perturbed run alone.
+    timed: Timed | None = None  # If given, it compares nothing, and takes turns at these steps.
+
+    @property
+    def may_work_otherwise(self) -> bool:
+        """Whether the other side may reach the same result by another way."""
+        return self.other_code or self.other_devices
 
     @classmethod
     def from_json(cls, text: str) -> "Request":
         fields = json.loads(text)
-        script = fields["script"] and ScriptSpec(**fields["script"])
-        return cls(**fields | {"limits": Limits(**fields["limits"]), "script": script})
+        script = fields["script"] and ScriptSpec.from_fields(fields["script"])
+        timed = fields["timed"] and Timed(**fields["timed"])
+        limits = Limits(**fields["limits"])
+        return cls(**fields | {"limits": limits, "script": script, "timed": timed})
 
 
 @dataclass
@@ -218,6 +262,7 @@ class Progress:
 class CallReport(Progress):
     comparison: Comparison
     saved: SavedFile | None
+    trains: bool = False
 
 
 class Outcome(StrEnum):
@@ -261,6 +306,17 @@ class Reproduction:
 
 
 @dataclass
+class TimedTurn:
+    """Some steps that a side took while the other stood still. The first turn is its start."""
+
+    steps: int
+    seconds: float
+    peak_bytes: int
+    gpu_peak_bytes: int = 0
+    has_traced: bool = False
+
+
+@dataclass
 class Report:
     """One line from a side. It fills in only one of the fields."""
 
@@ -270,6 +326,8 @@ class Report:
     note: str | None = None
     not_compared: str | None = None  # a whole part of the program
     metric_value: float | None = None  # of a perturbed run
+    turn: TimedTurn | None = None
+    edit: str | None = None  # a diff that puts the wrapper in the place of a strategy
     ending: Ending | None = None
     reproduction: Reproduction | None = None
     has_searched: bool = False  # No more reproductions will come.

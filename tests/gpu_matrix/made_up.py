@@ -15,6 +15,7 @@ from gpu_matrix.protocol import (
     Report,
     Request,
     SiteReport,
+    TimedTurn,
 )
 
 
@@ -34,6 +35,7 @@ class MadeUpBackend:
     def __init__(self, monkeypatch):
         self.leader, self.follower = [ends()], [call(), ends()]
         self.started = []
+        self.step_seconds = {}  # For each side that is timed, the seconds of one step in each turn.
         use_backend(monkeypatch, self)
         monkeypatch.setattr(base, "_POLL_SECONDS", 0)
 
@@ -41,10 +43,13 @@ class MadeUpBackend:
     def start(self, jobs):
         [job] = jobs
         request = Request.from_json((job.work_dir / job.arguments[-1]).read_text())
-        self.started.append((job, request))
+        self.started += [] if request.timed else [(job, request)]
         # A real side answers the host's suspects, however few reproducers it finds.
         items = [*(self.leader if request.leads else self.follower)]
         items += [] if request.leads else [None] * len(self.leader) + [Report(has_searched=True)]
+        if request.timed:
+            turns = self.step_seconds.get("old" if request.leads else "new", ())
+            items = [*(Report(turn=TimedTurn(1, each, 10**9)) for each in turns), ends()]
 
         def poll():
             if not items or isinstance(items[0], base.Exit):

@@ -1,20 +1,27 @@
 """A model's layers, weights and optimizer state, under keys that both cells share."""
 
+import hashlib
 import itertools
+import math
+import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
-from gpu_matrix.cell.pairing import LayerFacts, VariableFacts, pair_layers, pair_variables
-from multi_gpu.compat import backing_variable, keras, models, probing
+from gpu_matrix.cell.pairing import LayerFacts, VariableFacts, pair_trees, pair_variables
+from multi_gpu.compat import KERAS_3, backing_variable, keras, models, probing
 from multi_gpu.compat.types import Layer, Optimizer, Weight
 
 ROOT = "model"
 
 PROGRAM = "the program"  # It is named as the cause where no layer is.
-UNPAIRED = "+"  # It starts the key of a layer or variable that only the follower has
+UNPAIRED = "+"  # It starts the key of a layer or variable that only the follower has.
+
+_FIRST_CALLS: "weakref.WeakKeyDictionary[Layer, int]" = weakref.WeakKeyDictionary()
+_CALL_NUMBERS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class LayerEntry:
     facts: LayerFacts
     layer: Any
     label: str
+    depth: int
 
 
 @dataclass(frozen=True)
@@ -42,15 +50,18 @@ class Inventory:
         loose: Sequence[Weight] = (),
     ) -> None:
         """`roots` are the outermost layers. `loose` has trained variables, in a layer or not."""
-        self._their_layers = their_layers
         self._their_variables = their_variables
         self._mark = "" if their_layers is None else UNPAIRED
         self._roots = roots
-        self.layers: list[LayerEntry] = []
         seen = set(map(id, roots))
+        self.layers: list[LayerEntry] = []
         for number, root in enumerate(roots):
-            self.layers.append(_layer_entry(root, f"{ROOT} {number}" if number else ROOT, ""))
-            self._add_layers_inside(self.layers[-1], seen)
+            key = f"{ROOT} {number}" if number else ROOT
+            self._add_layer(_layer_entry(root, key, None, ""), seen)
+        keys = pair_trees([entry.facts for entry in self.layers], their_layers or ())
+        for at, entry in enumerate(self.layers):
+            key, parent = (keys.get(each, each) for each in (entry.facts.key, entry.facts.parent))
+            self.layers[at] = replace(entry, facts=replace(entry.facts, key=key, parent=parent))
         self._layer_keys = {id(entry.layer): entry.facts.key for entry in self.layers}
         self._keras_weights: list[Weight] = []
         self.weights = self._adopt_keys([*self._find_weights(), *self._find_loose(loose)])
@@ -82,24 +93,21 @@ class Inventory:
                 )
                 yield VariableEntry(facts, variable)
 
-    def _add_layers_inside(self, parent: LayerEntry, seen: set[int]) -> None:
+    def _add_layer(self, entry: LayerEntry, seen: set[int]) -> None:
+        self.layers.append(entry)
+        layer = entry.layer
         # The layers inside one of Keras's own change with the release, so they are skipped.
-        if probing.is_stock(parent.layer) and not isinstance(parent.layer, keras.Model):
+        if probing.is_stock(layer) and not isinstance(layer, keras.Model):
             return
-        inside = [child for child in probing.sublayers(parent.layer) if id(child) not in seen]
+        inside = [child for child in probing.sublayers(layer) if id(child) not in seen]
         seen.update(map(id, inside))
-        key = parent.facts.key
-        entries = [
-            _layer_entry(child, f"{self._mark}{key}/{position}", key)
-            for position, child in enumerate(inside)
-        ]
-        theirs = [facts for facts in self._their_layers or () if facts.parent == key]
-        for ours, other in pair_layers([entry.facts for entry in entries], theirs).items():
-            facts = replace(entries[ours].facts, key=theirs[other].key)
-            entries[ours] = replace(entries[ours], facts=facts)
-        for entry in entries:
-            self.layers.append(entry)
-            self._add_layers_inside(entry, seen)
+        attributes = {}
+        if not probing.is_stock(layer):
+            inside.sort(key=lambda child: _FIRST_CALLS.get(child, math.inf))
+            attributes = {id(value): name for name, value in vars(layer).items()}
+        for position, child in enumerate(inside):
+            key = f"{self._mark}{entry.facts.key}/{position}"
+            self._add_layer(_layer_entry(child, key, entry, attributes.get(id(child), "")), seen)
 
     def _find_weights(self) -> Iterator[VariableEntry]:
         metrics = (metric for root in self._roots for metric in root.metrics)
@@ -110,7 +118,7 @@ class Inventory:
         # Keras 2 leaves the weights of a frozen layer, and recurrent state, marked as trainable.
         trained = {id(backing_variable(w)) for root in self._roots for w in trained_weights(root)}
         # A weight belongs to the innermost layer that has it.
-        for entry in sorted(self.layers, key=lambda entry: -entry.facts.key.count("/")):
+        for entry in sorted(self.layers, key=lambda entry: -entry.depth):
             states = probing.recurrent_states(entry.layer)
             named = [(state, "state") for state in states]
             named += [(w, probing.variable_path(w)) for w in models.weights_so_far(entry.layer)]
@@ -173,9 +181,26 @@ def trained_weights(layer: Layer) -> list[Weight]:
         return []
 
 
-def _layer_entry(layer: Layer, key: str, parent: str) -> LayerEntry:
-    shapes = sorted(tuple(weight.shape) for weight in trained_weights(layer))
-    return LayerEntry(LayerFacts(key, parent, layer.name, tuple(shapes)), layer, label_of(layer))
+def note_call(layer: Layer) -> None:
+    """Code can make its layers in any order, but the order of their calls is the model's."""
+    if layer not in _FIRST_CALLS:
+        _FIRST_CALLS[layer] = next(_CALL_NUMBERS)
+
+
+def _layer_entry(layer: Layer, key: str, parent: LayerEntry | None, attribute: str) -> LayerEntry:
+    shapes = tuple(sorted(tuple(weight.shape) for weight in trained_weights(layer)))
+    config = {}
+    if probing.is_stock(layer) and not isinstance(layer, keras.Model):
+        with suppress(Exception):  # A function among its settings may have no name.
+            config = layer.get_config()
+    plain = {k: v for k, v in config.items() if k != "name" and isinstance(v, str | int | float)}
+    kind = type(layer).__name__ if probing.is_stock(layer) else ""
+    # Keras 2 and 3 list the layers of one model in different orders.
+    settings = hashlib.sha256(repr((KERAS_3, kind, plain)).encode()).hexdigest()[:8]
+    facts = LayerFacts(
+        key, parent.facts.key if parent else "", layer.name, shapes, settings, attribute
+    )
+    return LayerEntry(facts, layer, label_of(layer), parent.depth + 1 if parent else 0)
 
 
 def _algorithm(optimizer: Any) -> str:

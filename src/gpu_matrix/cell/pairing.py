@@ -21,6 +21,8 @@ class LayerFacts:
     parent: str
     name: str
     shapes: tuple[Shape, ...]  # of its weights, sorted
+    settings: str = ""  # a hash of its class and its configuration, without any name
+    attribute: str = ""  # under which its parent holds it, if that is a class of the user's
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,44 @@ def read_facts(
     return [LayerFacts(**each) for each in layers], [VariableFacts(**each) for each in variables]
 
 
+def pair_trees(ours: Sequence[LayerFacts], theirs: Sequence[LayerFacts]) -> dict[str, str]:
+    """Pair the layers inside two lists of outermost ones, as our keys to theirs."""
+
+    def paired(own: Sequence[LayerFacts], other: Sequence[LayerFacts]) -> dict[str, str]:
+        return {own[a].key: other[b].key for a, b in pair_layers(own, other).items()}
+
+    our_children, their_children = _by_parent(ours), _by_parent(theirs)
+    roots = {a.key: b.key for a, b in zip(our_children[""], their_children[""], strict=False)}
+    pairs, pending = dict(roots), list(roots)
+    for key in pending:
+        pairs |= (inside := paired(our_children[key], their_children[pairs[key]]))
+        pending += inside
+    own, other = (
+        [layer for layer in layers if layer.parent and not children[layer.key]]
+        for layers, children in ((ours, our_children), (theirs, their_children))
+    )
+    # Layers that were moved into a block, or out of one, still come in the same order.
+    innermost, flat = {layer.key for layer in other}, paired(own, other)
+    weighted = [layer.key for layer in own if layer.shapes]
+    by_tree, by_order = (sum(p.get(key) in innermost for key in weighted) for p in (pairs, flat))
+    return roots | flat if by_order > by_tree else pairs
+
+
+def _by_parent(layers: Sequence[LayerFacts]) -> defaultdict[str, list[LayerFacts]]:
+    children = defaultdict(list)
+    for layer in layers:
+        children[layer.parent].append(layer)
+    return children
+
+
 def pair_layers(ours: Sequence[LayerFacts], theirs: Sequence[LayerFacts]) -> dict[int, int]:
     """Pair the layers inside one parent, as positions in `ours` to positions in `theirs`."""
+    # Code that was renamed or reordered has other names, but the same layers in the same places.
+    by_attribute = _pair_by(ours, theirs, [lambda layer: layer.attribute or id(layer)])
+    for pairs in (by_attribute, {at: at for at in range(len(theirs))}):
+        is_whole = len(pairs) == len(ours) == len(theirs)
+        if is_whole and all(_is_alike(ours[a], theirs[b]) for a, b in pairs.items()):
+            return pairs
     our_names, their_names = _ranked_names(ours), _ranked_names(theirs)
     if sorted(our_names) == sorted(their_names):
         return {position: their_names.index(name) for position, name in enumerate(our_names)}
@@ -95,6 +133,10 @@ def _pair_by(
             if position not in pairs and waiting[trait(item)]:
                 pairs[position] = waiting[trait(item)].pop(0)
     return pairs
+
+
+def _is_alike(a: LayerFacts, b: LayerFacts) -> bool:
+    return bool(a.settings) and (a.settings, a.shapes) == (b.settings, b.shapes)
 
 
 def _split(name: str) -> tuple[str, int]:

@@ -10,10 +10,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from gpu_matrix.protocol import Outcome, Report
+from gpu_matrix.protocol import NEARLY_FULL_BYTES, Outcome, Report
 from gpu_matrix.sandbox import inside
 
-_NEARLY_FULL_BYTES = 2**16
 # The host reads these as one of a few fixed words, or as code.
 _NOT_FOR_THE_USER = {"kind", "outcome", "stage", "statistic", "variables", "packages"}
 
@@ -27,7 +26,7 @@ class Reporter:
     def __call__(self, report: Report) -> None:
         has_failed = report.ending and report.ending.outcome in (Outcome.CRASHED, Outcome.FAILED)
         # Not every library says that the disk is full when it is.
-        if has_failed and shutil.disk_usage(tempfile.gettempdir()).free < _NEARLY_FULL_BYTES:
+        if has_failed and shutil.disk_usage(tempfile.gettempdir()).free < NEARLY_FULL_BYTES:
             assert report.ending
             report.ending = replace(report.ending, text=os.strerror(errno.ENOSPC))
         line = json.dumps(_for_the_user(asdict(report)), ensure_ascii=False)

@@ -11,10 +11,11 @@ _NEARLY_ALL = 0.9
 
 
 class Spread(NamedTuple):
-    """The fields of the host's record of the same name."""
+    """The first two are the fields of the host's record of the same name."""
 
     cause: str | None = None  # why it ran on one device; None if it did not
     detail: str = ""
+    divided_share: float = 0  # of the matrix work
 
 
 def measure_spread(parallel: keras.Model, batch: Nest, warned: Sequence[str]) -> Spread:
@@ -25,11 +26,11 @@ def measure_spread(parallel: keras.Model, batch: Nest, warned: Sequence[str]) ->
     if len({(shard.worker, shard.device) for shard in sharding.split(rows)}) == 1:
         detail = f"A batch has {rows} row(s), and they all go to one device."
         return Spread("too few rows", detail)
-    function = parallel.make_train_function(force=True)
+    function = parallel.make_train_function()
     if not hasattr(function, "step"):
         return Spread("own train function", " ".join(warned) or "The model brings its own.")
     share = function.step().balance(batch).undivided_share
     detail = " ".join([f"{share:.0%} of its matrix work is not divided.", *warned[:1]])
     if share == 1 or (warned and share > _NEARLY_ALL):
         return Spread("work that cannot be divided", detail)
-    return Spread(None, detail if warned else "")
+    return Spread(None, detail if warned else "", 1 - share)

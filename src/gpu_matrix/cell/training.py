@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_matrix.cell import health
+from gpu_matrix.cell import devices, health
 from gpu_matrix.cell.determinism import naming_refused_ops
 from gpu_matrix.cell.setup import describe_machine, set_up
 from gpu_matrix.cell.spread import measure_spread
@@ -35,7 +35,10 @@ class _Trainee:
     def __init__(self, spec: CellSpec, workload: Workload) -> None:
         self.workload = workload
         plain = workload.model
-        self.model = plain if spec.plain else to_multi_gpu(plain, spec.gpus, shards=spec.shards)
+        self.is_wrapped = not (spec.plain or devices.has_strategy(plain))
+        self.model = (
+            to_multi_gpu(plain, spec.gpus, shards=spec.shards) if self.is_wrapped else plain
+        )
         self.batches, self._shuffle_for = workload.shuffled()
         self.epochs = range(
             workload.first_epoch, workload.first_epoch + (workload.epochs or spec.epochs)
@@ -80,7 +83,7 @@ class Training:
         self._digests: list[str] = []
         self._unsplit: list[str] = []
         self._not_finite: str | None = None
-        self._has_moved = False
+        self._has_moved = self._has_strategy = False
         self._notes = each_workload(spec, self._fit)
 
     @property
@@ -97,6 +100,7 @@ class Training:
     def _fit(self, workload: Workload) -> Any:
         self._provenance = self._provenance or self._describe_start(workload)
         self._trainee, self._timer = _Trainee(self._spec, workload), Timer(self._spec.workers > 1)
+        self._has_strategy |= devices.has_strategy(workload.model)
         trained = health.trained_weights(workload.model)
         start = health.fingerprint(trained)
         watch = health.FiniteWatch(workload.model, every_step=False)
@@ -144,11 +148,12 @@ class Training:
             "peak_memory_bytes": peak if sys.platform == "darwin" else peak * 1024,
             "provenance": {**self._provenance, **describe_machine()},
             "notes": self._notes,
+            "own_strategy": self._has_strategy,
             "problem": self._problem(),
         }
         if not facts["problem"]:
             facts["turns"] = self._enough_turns()
-            if spec.gpus * spec.workers > 1:
+            if spec.gpus * spec.workers > 1 and trainee.is_wrapped:
                 batch = next(iter(trainee.batches))
                 facts["spread"] = measure_spread(trainee.model, batch, self._unsplit)._asdict()
         return facts

@@ -130,7 +130,7 @@ def each_workload(spec: CellSpec, train: Callable[[Workload], Any]) -> list[str]
         return []
     specs = itertools.chain([spec], itertools.repeat(replace(spec, initial_weights=None)))
     return run_with_fits(
-        script, spec.seed, lambda call: train(_prepared(_from_fit(call, spec), next(specs)))
+        script, spec, lambda call: train(_prepared(_from_fit(call, spec), next(specs)))
     )
 
 

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from packaging.version import InvalidVersion, Version
 
 from gpu_matrix.check.comparing import Checker
+from gpu_matrix.check.preparing import Side
 from gpu_matrix.check.records import Boundary, Change, UpgradeCheck
 from gpu_matrix.check.search import first_with
 from gpu_matrix.environments import resolving, sides
@@ -23,11 +25,14 @@ Pins = tuple[str, ...]  # laid over the old environment
 class Bisection:
     """The way from the old environment to the new changes one package after another."""
 
-    def __init__(self, checker: Checker, old: Resolved, new: Resolved, check: UpgradeCheck) -> None:
-        self._checker, self._check, self._tell = checker, check, checker.tell
-        self._old, self._new = old, new
+    def __init__(self, checker: Checker, old: Side, new: Side, check: UpgradeCheck) -> None:
+        is_slower = any(change.kind == "slowdown" for change in check.changes)
+        self._checker = replace(checker, times_steps=is_slower)
+        self._check, self._tell = check, checker.tell
+        self._old_side, self._new_side = old, new
+        self._old, self._new = old.packages, new.packages
         changed = [name for name, (_, version) in check.packages.items() if version]
-        first = [name for name in (*_FRAMEWORKS, *new.requested) if name in changed]
+        first = [name for name in (*_FRAMEWORKS, *self._new.requested) if name in changed]
         self._packages = list(dict.fromkeys([*first, *changed]))
         self._resolved: dict[Pins, Resolved | None] = {(): self._old}
         self._checks: dict[Pins, UpgradeCheck | None] = {}
@@ -35,7 +40,10 @@ class Bisection:
     def run(self) -> None:
         by_pair: dict[tuple[Pins, Pins], list[Change]] = {}
         for change in self._check.changes if self._packages else ():
-            by_pair.setdefault(self._locate(change), []).append(change)
+            if self._check.settings and self._has(change, ()):
+                self._check.notes.append(f"With the old packages too: {change.source}.")
+            else:
+                by_pair.setdefault(self._locate(change), []).append(change)
         self._check.environments_tried = len(self._checks)
         for pair, changes in by_pair.items():
             a, b = (self._resolved.get(pins) or self._new for pins in pair)
@@ -44,7 +52,10 @@ class Bisection:
 
     def _reproduce(self, before: Resolved, after: Resolved, changes: Sequence[Change]) -> None:
         with suppress(InputError):
-            found = self._checker.compare(before, after, ("before", "after")).changes
+            a, b = (replace(self._new_side, packages=each) for each in (before, after))
+            found = (
+                replace(self._checker, times_steps=False).compare(a, b, ("before", "after")).changes
+            )
             for change in changes:
                 same = (other.reproducer for other in found if _is_the_same(change, other))
                 change.reproducer = next(same, None)
@@ -106,8 +117,9 @@ class Bisection:
             return None if resolved is None else True
         key = resolved.software.pins
         if key not in self._checks:
-            self._tell(f"Trying {pins[-1]}")
-            self._checks[key] = self._try(resolved, re.sub(r"[^\w.]+", "-", pins[-1])[:60])
+            name = pins[-1] if pins else "the old packages"
+            self._tell(f"Trying {name}")
+            self._checks[key] = self._try(resolved, re.sub(r"[^\w.]+", "-", name)[:60])
         trial = self._checks[key]
         return None if trial is None else shows(trial, change, self._check)
 
@@ -116,8 +128,9 @@ class Bisection:
             return all(shows(found, change, self._check) for change in self._check.changes)
 
         try:
+            side, names = replace(self._new_side, packages=resolved), ("old", name)
             return self._checker.compare(
-                self._old, resolved, ("old", name), has_shown_all, lambda _: False
+                self._old_side, side, names, has_shown_all, lambda _: False
             )
         except (BuildError, InputError) as error:
             self._tell(f"Stepping over it: {error}")
@@ -132,7 +145,9 @@ def shows(trial: UpgradeCheck, change: Change, check: UpgradeCheck) -> bool | No
     """
     if any(_is_the_same(change, other) for other in trial.changes):
         return True
-    for stop in (each for each in trial.changes if each.call is None):
+    if change.kind == "slowdown":
+        return False if trial.timing else None
+    for stop in (each for each in trial.changes if each.kind in ("crash", "course")):
         return False if any(_is_the_same(stop, other) for other in check.changes) else None
     if trial.ending in (Outcome.STOPPED, Outcome.CRASHED):  # The old side ended it.
         has_seen_as_much = not check.ended and len(trial.fits) >= len(check.fits)

@@ -1,19 +1,20 @@
-"""Runs one script in the old environment against any number of others."""
+"""Runs one program on the old side against any number of others."""
 
-import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpu_matrix.check import timing
 from gpu_matrix.check.judging import judge
+from gpu_matrix.check.preparing import Side
 from gpu_matrix.check.records import Change, Reproducer, UpgradeCheck
 from gpu_matrix.environments.backends.base import Job, wait_for
 from gpu_matrix.environments.backends.gpus import Gpu
 from gpu_matrix.environments.host import Host
-from gpu_matrix.environments.resolving import Resolved
-from gpu_matrix.environments.script_files import ScriptFiles
-from gpu_matrix.protocol import Limits, Progress, Request, Suspect
+from gpu_matrix.protocol import LEGACY_VARIABLE, Limits, Progress, Request, Suspect
 from gpu_matrix.replay.sides import Replay, replay
+from gpu_matrix.replay.wording import counted
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,20 @@ class Checker:
     """What all comparisons of one command share."""
 
     host: Host
-    files: ScriptFiles
-    script: str  # as the user typed it
+    program: str  # as the user typed it
     logs: Path
     limits: Limits
     timeout_seconds: float
     gpus: Sequence[Gpu] = ()
     tries_files: bool = True
+    times_steps: bool = False
+    max_slowdown: float | None = None
     tell: Callable[[str], None] = lambda _: None
 
     def compare(
         self,
-        old: Resolved,
-        new: Resolved,
+        old: Side,
+        new: Side,
         names: tuple[str, str] = ("old", "new"),
         on_news: Callable[[UpgradeCheck, Progress | None], bool] = lambda *_: False,
         reproduces: Callable[[Change], bool] = lambda _: True,
@@ -43,70 +45,112 @@ class Checker:
         `reproduces` chooses the changes for which a reproducer is sought.
         """
         jobs = [self._job(each, name) for each, name in zip((old, new), names, strict=True)]
-        blank = UpgradeCheck(
-            script=self.script,
-            arguments=list(map(self.files.sandbox.hide, self.files.spec.arguments)),
-            old="",
-            new="",
-            packages=old.changes_to(new),
-            on_cpu=not new.cuda,
-        )
+        blank, started = self._blank(old, new), time.monotonic()
 
         def judged(found: Replay, is_final: bool = False) -> UpgradeCheck:
-            sides = zip((old, new), found.packages, strict=True)
-            labels = dict(zip(("old", "new"), (_label(*side) for side in sides), strict=True))
+            sides = zip(("old", "new"), (old, new), found.packages, strict=True)
+            labels = {name: self._label(side, packages) for name, side, packages in sides}
             logs = [job.log for job in jobs]
             return judge(blank.model_copy(update=labels, deep=True), found, logs, is_final)
 
+        def sought(check: UpgradeCheck) -> list[Change]:
+            # A reproducer runs on one device and is the same code on both sides.
+            may_show = blank.packages or old.variables != new.variables
+            return [each for each in check.changes if may_show and each.cause and reproduces(each)]
+
         def suspects(found: Replay) -> list[Suspect]:
-            causes = [
-                (c.call or 0, c.cause) for c in judged(found).changes if c.cause and reproduces(c)
-            ]
+            causes = [(each.call or 0, each.cause) for each in sought(judged(found)) if each.cause]
             if causes:
                 self.tell("Looking for a reproducer")
             return [Suspect(call, c.source, c.stage, c.site, c.detail or "") for call, c in causes]
 
         request = Request(
-            "", limits=self.limits, script=self.files.spec, tries_files=self.tries_files
+            "",
+            limits=self.limits,
+            tries_files=self.tries_files,
+            other_code=old.runs_other_code_than(new),
+            other_devices=(old.devices or 1) != (new.devices or 1),
         )
+        requests = [replace(request, script=s.files.spec, devices=s.devices) for s in (old, new)]
         found = wait_for(
             replay(
-                self.host.backend, jobs, request, lambda f: on_news(judged(f), f.progress), suspects
+                self.host.backend,
+                jobs,
+                requests,
+                lambda f: on_news(judged(f), f.progress),
+                suspects,
             )
         )
         check = judged(found, is_final=True)
-        changes = [change for change in check.changes if change.cause and reproduces(change)]
+        changes = sought(check)
         for each in found.reproductions:
             changes[each.suspect].reproducer = Reproducer(
                 source=each.source, old_output=each.old_output, new_output=each.new_output
             )
+        if self.times_steps and not on_news(check, None):
+            self.tell("Timing both sides in turns")
+            seconds = time.monotonic() - started
+            timing.add_timing(check, self.host.backend, found, requests, seconds, self.max_slowdown)
         return check
 
-    def with_arguments(self, arguments: Sequence[str]) -> "Checker":
-        spec = replace(self.files.spec, arguments=list(arguments))
-        return replace(self, files=replace(self.files, spec=spec))
+    def _blank(self, old: Side, new: Side) -> UpgradeCheck:
+        settings: dict[str, tuple[str | None, str | None]] = {}
+        if old.runs_other_code_than(new):
+            settings["code"] = old.commit or "another folder", None
+        if old.devices != new.devices:
+            settings["devices"] = str(old.devices), str(new.devices)
+        for name in {**old.variables, **new.variables}:
+            if len({side.files.sandbox.variables.get(name) for side in (old, new)}) > 1:
+                settings[f"${name}"] = _shown(old, name), _shown(new, name)
+        return UpgradeCheck(
+            script=self.program,
+            arguments=list(map(new.files.sandbox.hide, new.files.spec.arguments)),
+            old="",
+            new="",
+            packages=old.packages.changes_to(new.packages),
+            settings=settings,
+            on_cpu=not self.gpus,
+            simulated=not self.gpus and bool(old.devices or new.devices),
+        )
 
-    def _job(self, resolved: Resolved, name: str) -> Job:
+    def _job(self, side: Side, name: str) -> Job:
         """Raises a BuildError if the environment cannot be made."""
         host = self.host
-        host.prepare(resolved.software)
-        asked = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
-        variables = host.variables(onednn=True, legacy_keras=asked and "tf-keras" in resolved.pins)
+        host.prepare(side.packages.software)
+        is_legacy = side.wants_legacy_keras and "tf-keras" in side.packages.pins
+        variables = host.variables(onednn=True, legacy_keras=is_legacy)
         # This is the shell's to set, or else TensorFlow's own choice.
         del variables["TF_ENABLE_ONEDNN_OPTS"]
+        variables |= {name: v for name, v in side.variables.items() if name != LEGACY_VARIABLE}
+        gpus = self.gpus[: side.devices]
+        if side.devices is not None and not gpus:
+            variables["MULTI_GPU_SIMULATE"] = str(side.devices or 1)
         return Job(
-            software=resolved.software,
+            software=side.packages.software,
             arguments=(),
             variables=variables,
             work_dir=host.scratch / "work",
             log=self.logs / f"{name}.log",
             timeout_seconds=self.timeout_seconds,
             mounts=[host.code],
-            gpus=self.gpus,
-            sandbox=self.files.sandbox,
+            gpus=gpus,
+            sandbox=side.files.sandbox,
         )
 
+    def _label(self, side: Side, imported: dict[str, str]) -> str:
+        name, version = "tf-keras" if "tf-keras" in imported else "Keras", side.packages.version
+        parts = [f"{name} {version(name.lower())} on TensorFlow {version('tensorflow')}"]
+        if side.commit:
+            parts.append(f"at {side.commit}")
+        if side.devices is not None:
+            kind = "GPU" if self.gpus else "simulated device"
+            parts.append(f"on {counted(side.devices, kind) if side.devices else 'the CPU'}")
+        if side.variables:
+            parts.append(f"with {' '.join(f'{n}={_shown(side, n)}' for n in side.variables)}")
+        return " ".join(parts)
 
-def _label(resolved: Resolved, packages: dict[str, str]) -> str:
-    name = "tf-keras" if "tf-keras" in packages else "Keras"
-    return f"{name} {resolved.version(name.lower())} on TensorFlow {resolved.version('tensorflow')}"
+
+def _shown(side: Side, name: str) -> str | None:
+    """A side's own value of a variable, unless it could be a secret."""
+    value = side.variables.get(name)
+    return value and (value if side.files.sandbox.hide(value) == value else "...")

@@ -7,7 +7,8 @@ from pathlib import Path
 from gpu_matrix.check.records import Change, CheckedCall, UpgradeCheck
 from gpu_matrix.errors import InputError
 from gpu_matrix.protocol import CallReport, Ending, Outcome
-from gpu_matrix.replay import wording
+from gpu_matrix.replay import accepting, wording
+from gpu_matrix.replay.accepting import Acceptance
 from gpu_matrix.replay.diagnosis import diagnose
 from gpu_matrix.replay.explanation import Cause, Kind
 from gpu_matrix.replay.sides import Replay
@@ -38,6 +39,8 @@ def judge(check: UpgradeCheck, found: Replay, logs: Sequence[Path], is_final: bo
                     Change(kind="saved model", call=number, source=source, text=saved.detail)
                 )
             known.add((call.where, saved.outcome))
+    if "devices" in check.settings and any(change.cause for change in check.changes):
+        check.edit = next(iter(found.edits), None)
     if is_final or all(found.endings):
         _judge_the_end(check, found, logs)
     else:
@@ -45,6 +48,19 @@ def judge(check: UpgradeCheck, found: Replay, logs: Sequence[Path], is_final: bo
     if is_final and not check.changes:
         _refuse_what_cannot_be_checked(check.script, found, logs[0])
     return check
+
+
+def accept(check: UpgradeCheck, entries: Sequence[Acceptance]) -> None:
+    """Mark the findings that the user has reviewed, and suggest an entry for each other one."""
+    for change in check.changes:
+        exact = Acceptance(cause=change.source, reason=accepting.ASK_FOR_A_REASON)
+        if change.cause:
+            found = wording.difference(change.cause)
+            exact.at, exact.up_to = found.places, found.size
+        elif change.kind == "slowdown" and check.timing:
+            exact.up_to = check.timing.ratio - 1
+        change.accepted = accepting.covering(exact, entries)
+        change.to_accept = None if change.accepted else accepting.entry_for(exact)
 
 
 def _checked(call: CallReport) -> CheckedCall:
@@ -149,7 +165,7 @@ def _stops(ending: Ending) -> str:
 
 def _advice(crash: Ending) -> str:
     if crash.text.startswith("ModuleNotFoundError"):
-        return "If that is a package, add it with another --old. "
+        return "If that is a package, add it to your requirements, or with another --old. "
     if crash.text.startswith(("FileNotFoundError", "NotFoundError")):
         return "Start gpu-matrix in the folder where you would start the script. "
     return ""

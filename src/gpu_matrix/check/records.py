@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from gpu_matrix.protocol import Outcome, SavedFile
+from gpu_matrix.replay.accepting import Acceptance
 from gpu_matrix.replay.explanation import Cause, Explanation
 from gpu_matrix.stored import Record, Versioned, load
 
@@ -34,13 +35,30 @@ class Boundary(Record):
 
 
 class Change(Record):
-    kind: Literal["computation", "saved model", "crash", "course"]
+    kind: Literal["computation", "saved model", "crash", "course", "slowdown"]
     call: int | None = None
     source: str
     text: str
     cause: Cause | None = None
     reproducer: Reproducer | None = None
     boundary: Boundary | None = None
+    known: str | None = None  # the release that is known for such a change, and the remedy
+    accepted: Acceptance | None = None  # the entry of pyproject.toml that covers it
+    to_accept: Acceptance | None = None  # or else one that would
+
+
+class Timing(Record):
+    """From a run without probes. Each pair has the old side first."""
+
+    kind: str
+    where: str
+    turns: int
+    ratio: float  # of the time of a step, new over old
+    interval: tuple[float, float]  # of 95%
+    step_seconds: tuple[float, float]
+    first_step_seconds: tuple[float, float]  # from the program's start
+    peak_bytes: tuple[int, int]
+    gpu_peak_bytes: tuple[int, int]
 
 
 class CheckedCall(Record):
@@ -64,10 +82,14 @@ class UpgradeCheck(Versioned):
     old: str  # such as "Keras 3.13.2 on TensorFlow 2.22.0"
     new: str
     packages: PackageChanges
+    settings: PackageChanges = {}  # what else differs: "code", "devices" and each "$VARIABLE"
     on_cpu: bool
+    simulated: bool = False  # Logical CPU devices stood in for those that a side was given.
     fits: list[CheckedCall] = []  # Besides those of `fit`, it has the calls of every other kind.
     ending: Outcome | None = None  # It is None while the check runs, and if it was interrupted.
     changes: list[Change] = []
+    timing: Timing | None = None
+    edit: str | None = None  # a diff that puts the wrapper in the place of the program's strategy
     notes: list[str] = []
     not_compared: list[str] = []
     environments_tried: int | None = None  # by a bisection, between the old and the new
@@ -76,6 +98,10 @@ class UpgradeCheck(Versioned):
     def ended(self) -> bool:
         """Whether both sides ran the script to its end."""
         return self.ending is Outcome.ENDED
+
+    @property
+    def open_changes(self) -> list[Change]:
+        return [change for change in self.changes if not change.accepted]
 
     @property
     def is_unknown(self) -> bool:

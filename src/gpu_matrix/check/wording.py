@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from gpu_matrix.check.judging import without_numbers
-from gpu_matrix.check.records import Boundary, Change, CheckedCall, UpgradeCheck
+from gpu_matrix.check.records import Boundary, Change, CheckedCall, Timing, UpgradeCheck
 from gpu_matrix.protocol import OWN_CODE, Progress
 from gpu_matrix.replay import wording
 from gpu_matrix.replay.explanation import Explanation, Kind
 
+EDIT = "With this edit the wrapper divides the work, and any number of devices trains as one does:"
 _MOST_NAMES = 3
 _SAVED_FILE = {
     "same": "loads in the new one, and predicts the same",
@@ -17,28 +18,64 @@ _SAVED_FILE = {
 
 
 def as_text(check: UpgradeCheck) -> str:
-    lines = [
-        f"{check.script}: {check.old} against {check.new}{' (CPU)' if check.on_cpu else ''}",
-        "",
-    ]
+    lines = [title(check), ""]
     for calls in _alike(check):
         numbers = {call.number for call in calls}
         lines += _call_lines(calls, [each for each in check.changes if each.call in numbers])
     for change in (change for change in check.changes if change.call is None):
-        lines += [f"{change.source}.", *_change_lines(change)]
-    lines += ["", *(f"Not compared: {what.rstrip('.')}." for what in check.not_compared)]
-    lines += [*check.notes, wording.package_changes(check.packages)]
+        lines += [f"{change.source}.", *change_lines(change)]
+    if check.edit:
+        lines += ["", EDIT, *(f"  {line}" for line in check.edit.splitlines())]
+    return "\n".join([*lines, "", *remarks(check), verdict(check)])
+
+
+def title(check: UpgradeCheck) -> str:
+    on_cpu = " (CPU)" if check.on_cpu and "devices" not in check.settings else ""
+    return f"{check.script}: {check.old} against {check.new}{on_cpu}"
+
+
+def remarks(check: UpgradeCheck) -> Iterator[str]:
+    yield from (f"Not compared: {what.rstrip('.')}." for what in check.not_compared)
+    yield from check.notes
+    if check.timing:
+        yield from _timing_lines(check.timing, check.simulated and "devices" in check.settings)
+    if check.simulated:
+        yield "Simulated: logical CPU devices stood in for GPUs, so no GPU was tested."
+    yield wording.package_changes(check.packages)
     if check.environments_tried is not None:
-        lines.append(f"Environments tried between the two: {check.environments_tried}.")
-    return "\n".join([*lines, verdict(check)])
+        yield f"Environments tried between the two: {check.environments_tried}."
+
+
+def _timing_lines(timing: Timing, is_overhead: bool) -> Iterator[str]:
+    def both(values: tuple[float, float], unit: str, size: float = 1) -> str:
+        return " -> ".join(f"{float(f'{each / size:.3g}'):g}" for each in values) + f" {unit}"
+
+    (low, high), step = timing.interval, both(timing.step_seconds, "ms", 1e-3)
+    ratio = f"{timing.ratio:.2f}× ({low:.2f} to {high:.2f})"
+    overhead = (
+        " The simulated devices share the same cores, so this is overhead." if is_overhead else ""
+    )
+    yield f"Time of a step of {timing.kind} at {timing.where}: {ratio}, {step}.{overhead}"
+    on_gpus = (
+        f", and {both(timing.gpu_peak_bytes, 'GB', 1e9)} on a GPU"
+        if any(timing.gpu_peak_bytes)
+        else ""
+    )
+    yield (
+        f"Time to the first step: {both(timing.first_step_seconds, 's')}. "
+        f"Peak memory: {both(timing.peak_bytes, 'GB', 1e9)}{on_gpus}."
+    )
 
 
 def verdict(check: UpgradeCheck) -> str:
-    if check.changes:
-        found = f"CHANGED ({wording.counted(len(check.changes), 'finding')})"
+    if changes := check.open_changes:
+        found = f"CHANGED ({wording.counted(len(changes), 'finding')})"
     elif check.is_unknown:
-        found = "UNKNOWN (nothing differed, but a part was not compared)"
-    elif not check.packages:
+        differed = "nothing else differed" if check.changes else "nothing differed"
+        found = f"UNKNOWN ({differed}, but a part was not compared)"
+    elif check.changes:
+        found = f"ACCEPTED ({wording.counted(len(check.changes), 'reviewed finding')})"
+    elif not (check.packages or check.settings):
         found = "SAME (the two sides are the same in everything, so no upgrade was tested)"
     else:
         found = f"SAME ({each.kind if (each := _most_serious(check.fits)) else Kind.IDENTICAL})"
@@ -54,7 +91,7 @@ def verdict(check: UpgradeCheck) -> str:
 
 def found_line(change: Change) -> str:
     """A finding in one line, for the moment when it is found."""
-    return f"Found: {_title(change)} {change.text}"
+    return f"Found: {heading(change)} {change.text}"
 
 
 def progress_line(progress: Progress) -> str:
@@ -98,14 +135,14 @@ def _call_lines(calls: Sequence[CheckedCall], changes: Sequence[Change]) -> Iter
     # Where nothing is computed differently, these two say more than the headline.
     if (streams or (saved and first.kind == "save")) and not _sources(calls, Kind.COMPUTATION):
         del results[0]
-    result, *remarks = results
+    result, *more = results
     yield f"{first.kind} at {_listed(call.where for call in calls)}{times}: {result}"
     for change in changes:
-        yield f"- {_title(change)}"
-        yield from _change_lines(change)
+        yield f"- {heading(change)}"
+        yield from change_lines(change)
     for each in (call.explanation for call in calls if call.explanation):
-        remarks += [*(f"Left out: {what}." for what in each.not_compared), *each.notes]
-    yield from (f"- {remark}" for remark in dict.fromkeys(remarks))
+        more += [*(f"Left out: {what}." for what in each.not_compared), *each.notes]
+    yield from (f"- {remark}" for remark in dict.fromkeys(more))
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -114,12 +151,16 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(unique[:_MOST_NAMES]) + more
 
 
-def _title(change: Change) -> str:
+def heading(change: Change) -> str:
     return wording.cause_lines(change.cause)[0] if change.cause else f"{change.source}."
 
 
-def _change_lines(change: Change) -> Iterator[str]:
+def change_lines(change: Change) -> Iterator[str]:
     yield f"  {change.text}"
+    if change.accepted:
+        yield f"  Accepted: {change.accepted.reason}"
+    if change.known:
+        yield f"  {change.known}"
     if change.boundary:
         yield from (f"  {line}" for line in _boundary_lines(change.boundary))
     if found := change.reproducer:

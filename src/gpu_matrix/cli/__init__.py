@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from gpu_matrix.cli import (
+    cache,
     check,
     compare,
     doctor,
@@ -39,9 +40,10 @@ COMMANDS = (
     merge,
     pipeline,
     doctor,
+    cache,
 )
 # These start cells or examine the machine for them. The others only read and write files.
-_NEED_LINUX = (*check.NAMES, "run", "explain", "merge", "doctor")
+_NEED_LINUX = (*check.NAMES, "run", "explain", "merge", "doctor", "cache")
 
 
 def build_parser() -> ArgumentParser:
@@ -62,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # a list after options that follow a positional argument.
     split = words.index("--") if "--" in words and words[0] in check.NAMES else len(words)
     args = build_parser().parse_args(words[:split])
-    args.script_arguments = words[split + 1 :]
+    args.script_arguments = words[split + 1 :] if words[split:] else None
     if sys.platform == "win32" or (sys.platform != "linux" and words[0] in _NEED_LINUX):
         advice = "Use WSL2." if sys.platform == "win32" else "Use a virtual machine."
         return _fail(f"`{words[0]}` runs only on Linux. {advice}", ExitCode.HOST)

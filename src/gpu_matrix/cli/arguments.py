@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TypeAlias
 
+from gpu_matrix.durations import parse_seconds
 from gpu_matrix.environments.options import DEFAULT_OUT as DEFAULT_OUT
 from gpu_matrix.matrix.cells import DEFAULT_PROFILE, Selection, select
 from gpu_matrix.matrix.run.options import LaunchOptions
@@ -112,3 +113,10 @@ def run_path(args: argparse.Namespace) -> Path:
 
 def folder_of(run: Path) -> Path:
     return run if run.is_dir() else run.parent
+
+
+def seconds(text: str) -> float:
+    try:
+        return parse_seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,16 +1,26 @@
 """gpu-matrix check, and gpu-matrix bisect"""
 
 import argparse
+import math
+import os
+from contextlib import suppress
 from pathlib import Path
 
-from gpu_matrix.check.options import CheckOptions
+from gpu_matrix.check.options import (
+    DEFAULT_TIMEOUT_SECONDS,
+    MOST_DEVICES,
+    CheckOptions,
+    SideOptions,
+)
+from gpu_matrix.check.settings import Settings, load_settings
 from gpu_matrix.cli import arguments
-from gpu_matrix.durations import parse_seconds
+from gpu_matrix.environments import programs, project, script_variables
 from gpu_matrix.environments.releases import PYTHONS
+from gpu_matrix.errors import InputError
 
 NAMES = {
-    "check": "find out whether an upgrade changes what your training script computes",
-    "bisect": "find the release that changed what your training script computes",
+    "check": "find out whether other packages, code or devices change what your program computes",
+    "bisect": "find the release that changed what your program computes",
 }
 
 
@@ -19,45 +29,76 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         parser = subparsers.add_parser(
             name,
             help=purpose,
-            usage="%(prog)s SCRIPT --old REQ --new REQ [options] [-- ARGS]",
-            description=f"{purpose.capitalize()}. ARGS go to the script, which is not edited. "
+            usage="%(prog)s [PROGRAM | -m MODULE] [options] [-- ARGS]",
+            description=f"{purpose.capitalize()}. ARGS go to the program, which is not edited. "
             "Exits with 1 if something changed, and with 3 if a part could not be compared.",
         )
-        parser.add_argument(
-            "script", type=Path, metavar="SCRIPT", help="a Python script that uses Keras"
+        program = parser.add_mutually_exclusive_group()
+        program.add_argument(
+            "program",
+            nargs="?",
+            metavar="PROGRAM",
+            help="a script, a notebook or a project's command (default: that of pyproject.toml)",
         )
-        for flag, meaning in (("--old", "what you have now"), ("--new", "what you would change")):
-            parser.add_argument(
-                flag,
-                action="append",
-                required=True,
-                metavar="REQ",
-                help=f"{meaning}: a requirements file, or such as keras==3.16.0; may repeat",
-            )
+        program.add_argument("-m", dest="module", metavar="MODULE", help="a module to run")
+        _add_sides(parser)
+        parser.add_argument(
+            "--max-slowdown",
+            type=_ratio,
+            metavar="RATIO",
+            help="make a step that takes over RATIO times as long a finding, such as 1.1",
+        )
         parser.add_argument(
             "--python",
             choices=PYTHONS,
             help="of both environments (default: this one, if the requirements allow it)",
         )
         parser.add_argument(
-            "--network", action="store_true", help="let the script reach the network"
+            "--network", action="store_true", help="let the program reach the network"
         )
         arguments.add_backend(parser)
         arguments.add_out(parser)
-        parser.add_argument(
-            "--budget",
-            type=_seconds,
-            default=CheckOptions.budget_seconds,
-            metavar="TIME",
-            help="how long the script may train; epochs are shortened to fit (default: 2m)",
-        )
-        parser.add_argument(
-            "--timeout",
-            type=_seconds,
-            metavar="TIME",
-            help="the most that one run of the script may take (default: 30m, or 3 budgets)",
-        )
+        for flag, meaning in (
+            (
+                "--budget",
+                "how long the program may train; epochs are shortened to fit (default: 2m)",
+            ),
+            (
+                "--timeout",
+                "the most that one run of the program may take (default: 30m, or 3 budgets)",
+            ),
+        ):
+            parser.add_argument(flag, type=arguments.seconds, metavar="TIME", help=meaning)
         parser.set_defaults(handler=check, bisect=name == "bisect")
+
+
+def _add_sides(parser: argparse.ArgumentParser) -> None:
+    meanings = {
+        "old": "what you have now: a requirements or lock file, a pyproject.toml, an environment, "
+        "or such as keras==3.13.2 (default: the project's lock file, or else its requirements)",
+        "new": "what you would change, such as keras==3.16.0",
+    }
+    parser.add_argument(
+        "--old-ref", metavar="REF", help="run the old side as it was at this commit"
+    )
+    for side, meaning in meanings.items():
+        for flag, metavar, text in (
+            ("", "REQ", meaning),
+            ("-env", "NAME=VALUE", f"a variable of the {side} side"),
+        ):
+            parser.add_argument(
+                f"--{side}{flag}",
+                action="append",
+                default=[],
+                metavar=metavar,
+                help=f"{text}; may repeat",
+            )
+        parser.add_argument(
+            f"--{side}-gpus",
+            type=_devices,
+            metavar="N",
+            help=f"the {side} side's GPUs; 0 is the CPU",
+        )
 
 
 def check(args: argparse.Namespace) -> int:
@@ -65,24 +106,82 @@ def check(args: argparse.Namespace) -> int:
 
     from gpu_matrix.check.command import check_upgrade
 
+    root = project.find_root(Path.cwd())
+    settings = load_settings(root)
+    program = _program(args, settings, root)
+    old, new = _side(args, "old"), _side(args, "new")
+    if not (
+        new.requirements
+        or args.old_ref
+        or old.variables
+        or new.variables
+        or old.devices is not None
+    ):
+        raise InputError("Say what would change: give --new, --old-ref, --new-gpus or --new-env.")
+    is_the_projects = program == settings.program and args.script_arguments is None
+    budget = args.budget or settings.budget or CheckOptions.budget_seconds
     options = CheckOptions(
-        script=args.script,
-        old=tuple(args.old),
-        new=tuple(args.new),
-        arguments=tuple(args.script_arguments),
+        program=program,
+        old=SideOptions(
+            old.requirements or _from_here(settings.old, root), old.variables, old.devices
+        ),
+        new=new,
+        old_ref=args.old_ref,
+        arguments=tuple(settings.args if is_the_projects else args.script_arguments or ()),
         bisect=args.bisect,
         network=args.network,
         python=args.python,
-        budget_seconds=args.budget,
-        timeout_seconds=args.timeout or max(CheckOptions.timeout_seconds, 3 * args.budget),
+        budget_seconds=budget,
+        timeout_seconds=args.timeout
+        or settings.timeout
+        or max(DEFAULT_TIMEOUT_SECONDS, 3 * budget),
+        max_slowdown=args.max_slowdown or settings.max_slowdown,
+        accept=settings.acceptances,
         backend=args.backend,
         out=args.out,
     )
     return check_upgrade(options, Console(), Console(stderr=True))
 
 
-def _seconds(text: str) -> float:
-    try:
-        return parse_seconds(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _program(args: argparse.Namespace, settings: Settings, root: Path | None) -> str:
+    if args.module or args.program:
+        return programs.MODULE_FLAG + args.module if args.module else str(args.program)
+    if settings.program is None:
+        raise InputError(
+            "Name a program, or give `program` under [tool.gpu-matrix] in pyproject.toml."
+        )
+    if root != Path.cwd():
+        raise InputError(f"The project's program starts in {root}, so run the check there.")
+    return settings.program
+
+
+def _from_here(given: list[str], root: Path | None) -> tuple[str, ...]:
+    """pyproject.toml names its files from its own folder."""
+    paths = (os.path.relpath(each if root is None else root / each) for each in given)
+    return tuple(
+        path if Path(path).exists() else each for each, path in zip(given, paths, strict=True)
+    )
+
+
+def _side(args: argparse.Namespace, name: str) -> SideOptions:
+    given = vars(args)
+    variables = dict(script_variables.parse(f"--{name}-env", each) for each in given[f"{name}_env"])
+    devices = given[f"{name}_gpus"]
+    if devices is None and (args.old_gpus, args.new_gpus) != (None, None):
+        devices = 1
+    return SideOptions(tuple(given[name]), variables, devices)
+
+
+def _devices(text: str) -> int:
+    if not (text.isdecimal() and int(text) <= MOST_DEVICES):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of GPUs from 0 to {MOST_DEVICES}."
+        )
+    return int(text)
+
+
+def _ratio(text: str) -> float:
+    with suppress(ValueError):
+        if 1 < (ratio := float(text)) < math.inf:
+            return ratio
+    raise argparse.ArgumentTypeError(f"{text!r} is no ratio above 1. For 10% slower, write 1.1.")

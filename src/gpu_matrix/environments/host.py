@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gpu_matrix import assets
-from gpu_matrix.environments import installers, staging
+from gpu_matrix.environments import cache, installers, staging
 from gpu_matrix.environments.backends import choose_backend, gpus
 from gpu_matrix.environments.backends.base import Backend, Mount
 from gpu_matrix.environments.backends.gpus import Gpu
@@ -87,9 +87,10 @@ class Host:
 
 @contextmanager
 def scratch_for(out: Path) -> Iterator[Path]:
-    """A temporary folder. No other run can use the output folder meanwhile."""
+    """A temporary folder. Meanwhile no other run can use the output folder, or prune the cache."""
     with (
         hold(out),
+        cache.held(),
         tempfile.TemporaryDirectory(prefix="gpu-matrix-", ignore_cleanup_errors=True) as scratch,
     ):
         yield Path(scratch)

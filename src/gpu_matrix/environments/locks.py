@@ -93,6 +93,7 @@ def lock_for(software: Software, log: Path) -> str:
     with FileLock(f"{cached}.lock"):
         if not cached.exists():
             write_atomically(cached, resolve_lock(software, machine, preferred, log))
+        cached.touch()  # `gpu-matrix cache` reads this as its last use.
     return cached.read_text()
 
 

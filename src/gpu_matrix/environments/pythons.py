@@ -15,6 +15,10 @@ from gpu_matrix.environments.releases import DEFAULT_PYTHON, PYTHONS, Environmen
 from gpu_matrix.errors import BuildError
 
 HOST = f"{sys.version_info.major}.{sys.version_info.minor}"
+ADVICE = (
+    f"A check needs Python {PYTHONS[0]} or later. Allow that and lock again, or give --old the "
+    "environment itself."
+)
 
 
 @cache

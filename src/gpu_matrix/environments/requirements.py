@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
 
 import requests
+from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
 from gpu_matrix.decoding import decode
@@ -57,6 +58,11 @@ class Line:
         """What follows the name and the extras: versions or a URL, and a marker."""
         return _START.sub("", self.text, count=1) if self.name else self.text
 
+    def applies_to(self, values: dict[str, str]) -> bool:
+        """Whether its marker holds for a Python with these values."""
+        marker = self.rest.partition(";")[2]
+        return not marker or Marker(marker).evaluate(values)
+
     def asking_for(self, name: str, extras: frozenset[str], rest: str) -> "Line":
         """Another requirement, which messages still trace to this line."""
         listed = f"[{','.join(sorted(extras))}]" if extras else ""
@@ -70,10 +76,15 @@ def read(flag: str, given: str) -> list[Line]:
     elif re.fullmatch(r"[^=<>@:]*\.(txt|in|lock|pip|toml|ya?ml)", given):
         raise InputError(f"{flag}: there is no requirements file {given}.")
     else:
-        lines = list(_lines(given, "", flag, False, set()))
+        lines = parse(given, flag)
     if not lines:
         raise InputError(f"{flag}: {redaction.redact(given)} names no requirement.")
     return lines
+
+
+def parse(content: str, origin: str) -> list[Line]:
+    """The lines of a text that is in no file of the user's."""
+    return list(_lines(content, "", origin, False, set()))
 
 
 def _file_lines(

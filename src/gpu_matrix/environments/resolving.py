@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from email import message_from_bytes
 from pathlib import Path
@@ -14,7 +14,7 @@ from gpu_matrix.environments.builds import family
 from gpu_matrix.environments.indexes import Indexes
 from gpu_matrix.environments.locks import Software
 from gpu_matrix.environments.pins import Pin
-from gpu_matrix.environments.releases import DEFAULT_PYTHON, SERIES, Environment
+from gpu_matrix.environments.releases import DEFAULT_PYTHON, Environment
 from gpu_matrix.environments.requirements import Line
 from gpu_matrix.environments.solving import ConflictError, Package, Problem
 from gpu_matrix.environments.wanted import Wanted
@@ -22,7 +22,11 @@ from gpu_matrix.errors import BuildError, InputError
 
 # The code that runs in a cell imports these, besides TensorFlow's own dependencies.
 _OUR_NEEDS = ("boltons", "filelock", "packaging", "pytimeparse2")
-_OLDEST = Version(next(iter(SERIES)))
+OLDEST = Version("2.12")  # the first with wheels for Python 3.11
+TOO_OLD = (
+    f"A check goes back to TensorFlow {OLDEST}. Move to that release first, which still has Keras "
+    f"2. To check the rest of the way, give --old tensorflow=={OLDEST}.1 and your other packages."
+)
 _NEEDS_NUMPY_2 = Version("2.22")  # It declares that NumPy 1.26 will do, but crashes with that.
 
 
@@ -36,9 +40,14 @@ class Resolved:
     requested: Mapping[str, Line] = field(default_factory=dict)  # The others are dependencies.
     indexes: Indexes = field(default_factory=Indexes)
     projects: Mapping[str, Path] = field(default_factory=dict)  # The folders of local packages.
+    editable: Set[str] = frozenset()  # These are imported from their folders.
 
     def version(self, name: str) -> str | None:
         return self.pins[name].version if name in self.pins else None
+
+    @property
+    def import_paths(self) -> list[Path]:
+        return [folder for name, folder in self.projects.items() if name in self.editable]
 
     def changes_to(self, other: "Resolved") -> dict[str, tuple[str | None, str | None]]:
         """The two versions of each package that differs, with a hash if only the content does."""
@@ -91,7 +100,8 @@ def lay_over(old: Resolved, new: Wanted) -> Resolved:
     }
     changed = {name: each for name, each in packages.items() if family(name) not in unchanged}
     needs = {name: old.pins[name] for name in _OUR_NEEDS if name in old.pins}
-    new = replace(new, projects={**projects, **new.projects})
+    editable = {*new.editable, *(name for name in old.editable if name in projects)}
+    new = replace(new, projects={**projects, **new.projects}, editable=editable)
     return _finish(new, changed, {**kept, **new.named}, new.indexes, needs | unchanged)
 
 
@@ -102,7 +112,7 @@ def _still_requested(old: Resolved, new: Wanted) -> dict[str, Line]:
     """
     requested = dict(old.requested)
     for name in old.projects.keys() - new.named.keys():
-        for needed in _dependencies(old.pins[name]):
+        for needed in dependencies(old.pins[name]):
             requested.setdefault(family(needed.name), replace(needed, origin=str(requested[name])))
     kept = {}
     for name, line in requested.items():
@@ -112,7 +122,8 @@ def _still_requested(old: Resolved, new: Wanted) -> dict[str, Line]:
     return kept
 
 
-def _dependencies(pin: Pin) -> Iterator[Line]:
+def dependencies(pin: Pin) -> Iterator[Line]:
+    """What a package in the cache of wheels asks for."""
     with zipfile.ZipFile(str(wheels.find(pin.hashes))) as wheel:
         file = min((each for each in wheel.namelist() if each.endswith("-info/METADATA")), key=len)
         return map(Line, message_from_bytes(wheel.read(file)).get_all("Requires-Dist", []))
@@ -199,12 +210,12 @@ def _finish(
     for name, line in wanted.named.items():
         if name not in chosen or chosen[name].name != line.name:
             raise InputError(f"{line} cannot be installed together with the other requirements.")
-    if Version(version := chosen["tensorflow"].version).release < _OLDEST.release:
+    if Version(version := chosen["tensorflow"].version).release < OLDEST.release:
         cause = wanted.named.get("tensorflow") or wanted.named.get("keras") or "The request"
-        raise ConflictError(
-            f"{cause} takes TensorFlow {version}, and the oldest supported is {_OLDEST}."
-        )
-    return Resolved(chosen, wanted.python, wanted.cuda, requested, indexes, wanted.projects)
+        raise ConflictError(f"{cause} takes TensorFlow {version}. {TOO_OLD}")
+    return Resolved(
+        chosen, wanted.python, wanted.cuda, requested, indexes, wanted.projects, wanted.editable
+    )
 
 
 def _cpu_build(wanted: Wanted, package: Package | None) -> Pin | None:

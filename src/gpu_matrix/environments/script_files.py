@@ -1,20 +1,20 @@
 """Finds a script's own files, and describes the sandbox in which it gets a private view of them."""
 
-import ast
 import os
 import re
 import tempfile
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from gpu_matrix import assets
-from gpu_matrix.environments import script_variables
+from gpu_matrix.environments import programs, script_variables
 from gpu_matrix.environments.backends.base import Sandbox
 from gpu_matrix.environments.out_folder import CHECK, EARLIER
+from gpu_matrix.environments.project import is_shared
 from gpu_matrix.errors import InputError
 from gpu_matrix.protocol import ScriptSpec, is_tool_folder
 from gpu_matrix.sandbox.plan import SYSTEM_FOLDERS, Plan, outermost
@@ -22,7 +22,6 @@ from gpu_matrix.sandbox.plan import SYSTEM_FOLDERS, Plan, outermost
 MOST_FILES = 500_000
 _MOST_LINK_ENDS = 100
 _LONGEST_PATH = 300
-_SHARED_FOLDERS = {"/home", "/media", "/mnt", "/opt", "/srv", "/tmp", "/var", "/var/tmp"}
 _CELL_FOLDERS = {"alive", "input", "kernels", "log", "output"}  # a container's own
 
 
@@ -37,7 +36,7 @@ class ScriptFiles:
         places, left_out = [*map(Path, plan.places)], [*map(Path, plan.left_out)]
         entries = (Path(each) for place in places for each in _listed(place, left_out))
         files = [each for each in (*places, *entries) if each.is_file() and each != but]
-        named = sorted({*_literals(Path(self.spec.path))} & {*self.sandbox.variables})
+        named = sorted({*programs.literals(self.spec)} & {*self.sandbox.variables})
         parts: list[object] = [(name, self.sandbox.variables[name]) for name in named]
         for file in files:
             facts = file.stat()
@@ -48,40 +47,25 @@ class ScriptFiles:
         return assets.digest(parts)
 
 
-def check_script(script: Path) -> ast.Module:
-    if script.suffix == ".ipynb":
-        raise InputError(f"{script} is a notebook. `jupyter nbconvert --to script` makes a script.")
-    try:
-        return ast.parse(script.read_bytes(), script.name)
-    except OSError as error:
-        raise InputError(f"Cannot read the script {script}: {error.strerror}.") from None
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"{script} is not a Python script: {error}.") from None
-
-
 def find_files(
-    script: Path,
-    arguments: Sequence[str],
-    folder: Path,
+    spec: ScriptSpec,
     out: Path,
     also: Sequence[Path] = (),
-    import_paths: Sequence[Path] = (),
     network: bool = False,
+    own_variables: Mapping[str, str] = {},
 ) -> ScriptFiles:
-    """The script's folder, the one it starts in, and the paths that it or its arguments name."""
-    check_script(script)
+    """The program's folder, the one it starts in, and the paths that it or its arguments name."""
     script_variables.require_tensorflow_backend()
-    script, folder, home = script.resolve(), folder.resolve(), Path.home().resolve()
-    variables = script_variables.for_a_script(network)
-    import_paths = [each for path in import_paths for each in (path, path / "src")]
-    import_paths += script_variables.import_paths()
-
-    literals = {*_literals(script)}
+    folder, home, arguments = Path(spec.folder), Path.home().resolve(), spec.arguments
+    script = Path(spec.path or folder / "__main__.py")
+    variables = script_variables.for_a_script(network) | dict(own_variables)
+    import_paths = list(map(Path, spec.import_paths))
+    literals = {*programs.literals(spec)}
     words = [*(word.partition("=")[2] for word in arguments), *arguments, *literals]
     words += [variables[name] for name in literals & {*variables}]
-    named = [*_paths(words, [folder, script.parent])]
+    named = [*_paths([*words, *own_variables.values()], [folder, script.parent])]
     repositories = (each for each in script.parents if (each / ".git").exists())
-    optional = [folder, *islice(repositories, 1), *import_paths, *named]
+    optional = [folder, *islice(repositories, 1), *filter(Path.exists, import_paths), *named]
     wanted = [*_code(script), *also, *filter(_is_the_users, optional)]
     out, left_out = out.resolve(), [assets.cache_dir(), Path(tempfile.gettempdir())]
     out_is_in_use = any(each.is_relative_to(out) for each in (folder, script, *named))
@@ -94,10 +78,11 @@ def find_files(
         places=[*map(str, places)],
         downloads=[str(each) for each in _downloads(caches, home)],
         left_out=[*map(str, left_out)],
-        hidden=script_variables.to_hide(variables, shown=(script, folder, home, out)),
+        hidden=script_variables.to_hide(
+            variables, own_variables, shown=(script, folder, home, out)
+        ),
         network=network,
     )
-    spec = ScriptSpec(str(script), str(folder), list(arguments), [*map(str, import_paths)])
     return ScriptFiles(spec, Sandbox(plan, variables))
 
 
@@ -108,7 +93,7 @@ def _downloads(caches: Iterable[Path], home: Path) -> list[Path]:
     found = [home / c.relative_to(given) if c.is_relative_to(given) else c for c in caches]
     found = [each for each in found if os.access(each, os.R_OK | os.X_OK)]
     found += [each.resolve() for cache in found for each in cache.glob("*") if each.is_symlink()]
-    return outermost(each for each in found if each.is_dir() and not _is_shared(each.resolve()))
+    return outermost(each for each in found if each.is_dir() and not is_shared(each.resolve()))
 
 
 def _link_ends(places: Sequence[Path], left_out: Collection[Path]) -> list[Path]:
@@ -151,21 +136,6 @@ def _contents(folder: Path, left_out: Collection[Path]) -> Iterator[os.DirEntry[
             yield from _contents(path, left_out)
 
 
-def _literals(script: Path) -> Iterator[str]:
-    """The strings in the script, and in the modules beside it that it imports."""
-    files, seen = [script], {script}
-    for file in files:
-        with suppress(InputError):
-            for node in ast.walk(check_script(file)):
-                if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                    yield node.value
-                elif isinstance(node, ast.Import | ast.ImportFrom):
-                    names = [getattr(node, "module", None) or each.name for each in node.names]
-                    modules = {script.parent / f"{name.replace('.', '/')}.py" for name in names}
-                    files += modules - seen
-                    seen |= modules
-
-
 def _paths(words: Iterable[str], starts: Sequence[Path]) -> Iterator[Path]:
     """Those that exist, and absolute ones, which the script may be about to make."""
     for word in {word for word in words if len(word) < _LONGEST_PATH and word.isprintable()}:
@@ -177,17 +147,12 @@ def _paths(words: Iterable[str], starts: Sequence[Path]) -> Iterator[Path]:
                     yield found
 
 
-def _is_shared(path: Path) -> bool:
-    """Such a folder holds far more than one project."""
-    return Path.home().resolve().is_relative_to(path) or str(path) in _SHARED_FOLDERS
-
-
 def _is_the_users(path: Path) -> bool:
-    return not _is_shared(path) and path.parts[1] not in {*SYSTEM_FOLDERS, *_CELL_FOLDERS}
+    return not is_shared(path) and path.parts[1] not in {*SYSTEM_FOLDERS, *_CELL_FOLDERS}
 
 
 def _code(script: Path) -> list[Path]:
     folder = script.parent
-    if not _is_shared(folder):
+    if not is_shared(folder):
         return [folder]
     return [script, *folder.glob("*.py"), *(mark.parent for mark in folder.glob("*/__init__.py"))]

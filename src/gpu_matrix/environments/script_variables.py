@@ -53,12 +53,25 @@ def for_a_container(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if not _OF_THE_HOST.fullmatch(name)}
 
 
-def to_hide(variables: Mapping[str, str], shown: Collection[Path]) -> list[str]:
-    """Those from the shell, but for values that are part of a path which messages must show."""
+def parse(flag: str, text: str) -> tuple[str, str]:
+    """The name and the value in NAME=VALUE."""
+    name, equals, value = text.partition("=")
+    if not (equals and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)):
+        raise InputError(f"{flag} takes NAME=VALUE, such as TF_ENABLE_ONEDNN_OPTS=0.")
+    if _WITHHELD.fullmatch(name) or name in ("PATH", "LD_LIBRARY_PATH", *_NO_TRACKING):
+        advice = " Choose devices with --old-gpus and --new-gpus." if "DEVICES" in name else ""
+        raise InputError(f"{flag} cannot set {name}, which the check sets itself.{advice}")
+    return name, value
+
+
+def to_hide(
+    variables: Mapping[str, str], own: Collection[str], shown: Collection[Path]
+) -> list[str]:
+    """The shell's and a side's `own`, but for parts of a path which messages must show."""
     return sorted(
         name
         for name, value in variables.items()
-        if os.environ.get(name) == value
+        if (name in own or os.environ.get(name) == value)
         and not _OF_THE_SESSION.fullmatch(name)
         and not any(value.rstrip("/") in str(path) for path in shown)
     )

@@ -12,7 +12,7 @@ from gpu_matrix.environments.requirements import Line
 from gpu_matrix.environments.solving import Problem
 from gpu_matrix.errors import InputError
 
-_OWN_PACKAGE = "keras-multi-gpu"  # Cells get the copy that is running instead.
+OWN_PACKAGE = "keras-multi-gpu"  # Cells get the copy that is running instead.
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def gather(
         if builds.is_unusable(line.name, cuda):
             left_out.add(line.name)
         is_replaced = family(line.name) in named and not line.constrains
-        return not (is_replaced or line.name in (*left_out, _OWN_PACKAGE))
+        return not (is_replaced or line.name in (*left_out, OWN_PACKAGE))
 
     for source in reversed(sources):
         _check_hashes(source)

@@ -11,9 +11,11 @@ import os
 import platform
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
@@ -25,6 +27,7 @@ from gpu_matrix.environments import installers, pythons
 from gpu_matrix.environments.indexes import Indexes
 from gpu_matrix.environments.requirements import ARCHIVES, Line, local_path
 from gpu_matrix.errors import BuildError, InputError
+from gpu_matrix.protocol import GENERATED
 
 # Debian 12 is the oldest system under any base image.
 GLIBC_MINOR = 36
@@ -35,9 +38,20 @@ _GIT_CREDENTIALS = re.compile(r"git\+(https?://)([^/\s]+)@([^/\s]+)")
 _CONDA_HINT = " If `pip freeze` wrote this under conda, use `pip list --format=freeze` instead."
 
 
+class LocationError(InputError):
+    """What a line names by a path or a URL cannot be made into a wheel."""
+
+    def __init__(self, message: str, line: Line) -> None:
+        super().__init__(message)
+        self.line = line
+
+
 def find(hashes: Iterable[str]) -> Path | None:
     """The cached wheel that has one of these hashes."""
-    return next((wheel for each in hashes for wheel in _folder(each).glob("*.whl")), None)
+    for wheel in (wheel for each in hashes for wheel in _folder(each).glob("*.whl")):
+        os.utime(wheel.parent)  # `gpu-matrix cache` reads this as its last use.
+        return wheel
+    return None
 
 
 def hash_of(wheel: Path, algorithm: str = "sha256") -> str:
@@ -74,7 +88,7 @@ def download_to(
     _pip([*arguments, f"--dest={folder}"], entries, indexes.variables(), log)
 
 
-def build(line: Line, python: str, indexes: Indexes) -> Path:
+def build(line: Line, python: str, indexes: Indexes, more: Mapping[str, str] = {}) -> Path:
     """Build a requirement from its source, with the cell's Python if this host has that."""
     text, variables = _without_git_credentials(line.text)
     interpreter = pythons.installed(python) or sys.executable
@@ -84,7 +98,7 @@ def build(line: Line, python: str, indexes: Indexes) -> Path:
     # Without this, pip passes the indexes and their passwords to a second pip as arguments.
     arguments.append("--use-feature=inprocess-build-deps")
     with tempfile.TemporaryDirectory() as scratch:
-        variables |= indexes.variables() | _BUILD_VARIABLES
+        variables |= {**indexes.variables(), **_BUILD_VARIABLES, **more}
         _pip([*arguments, f"--wheel-dir={scratch}"], [with_hashes(text, line.hashes)], variables)
         return keep(next(Path(scratch).glob("*.whl")))
 
@@ -118,11 +132,33 @@ def fetch(line: Line, python: str, indexes: Indexes) -> tuple[Line, Path | None]
         if marker and not Marker(marker).evaluate(pythons.marker_values(python)):
             return None
         wheel, folder = wheel_at(target, line.hashes, python, indexes)
+        if folder and line.option:
+            wheel = _without_sources(wheel, folder)
         name = named.name or parse_wheel_filename(wheel.name)[0]
     except (BuildError, InvalidMarker, InvalidWheelFilename, PermissionError) as error:
-        raise InputError(f"{line} cannot be installed. {error}") from None
+        raise LocationError(f"{line} cannot be installed. {error}", line) from None
     extras = named.extras | frozenset(re.findall(r"[\w.-]+", parts[2] or ""))
     return line.asking_for(name, extras, f"@ {wheel.as_uri()}"), folder
+
+
+def _without_sources(wheel: Path, folder: Path) -> Path:
+    """An editable project is imported from its folder, so an edit needs no new environment.
+
+    What its build has added to a package is kept apart, for the program's view of that folder.
+    """
+    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(wheel) as whole:
+        record = min((each for each in whole.namelist() if each.endswith("-info/RECORD")), key=len)
+        kept = {}
+        for name in (each for each in whole.namelist() if each[-1] != "/" and each != record):
+            roots = [r for r in (folder, folder / "src") if (r / name.partition("/")[0]).exists()]
+            if not any((root / name).exists() for root in roots):
+                prefix = record.replace("/RECORD", f"/{GENERATED}/") if roots else ""
+                kept[prefix + name] = whole.read(name)
+        kept[record] = "".join(f'"{name}",,\n' for name in (*kept, record)).encode()
+        with zipfile.ZipFile(Path(scratch, wheel.name), "w") as smaller:
+            for name, content in kept.items():
+                smaller.writestr(zipfile.ZipInfo(name), content)
+        return keep(Path(scratch, wheel.name))
 
 
 def keep_if_allowed(wheel: Path, hashes: Sequence[str]) -> Path:
@@ -152,7 +188,20 @@ def wheel_at(
         # A build writes into the folder that it builds, so it gets a copy.
         with tempfile.TemporaryDirectory() as scratch:
             _copy_project(folder, copy := Path(scratch, folder.name))
-            return build(Line(copy.as_uri(), hashes=hashes), python, indexes), folder
+            # `git describe --dirty`, by which some builds find their version, rewrites the index.
+            index = {"GIT_INDEX_FILE": str(Path(scratch, ".index"))}
+            if (copy / ".git").exists() and shutil.which("git"):
+                command = [
+                    "git",
+                    "-C",
+                    str(copy),
+                    "-c",
+                    "core.hooksPath=/dev/null",
+                    "read-tree",
+                    "HEAD",
+                ]
+                subprocess.run(command, env=os.environ | index, capture_output=True, check=False)
+            return build(Line(copy.as_uri(), hashes=hashes), python, indexes, index), folder
     hashes = hashes or tuple(f"sha256:{each}" for each in details.get("sha256", []))
     if path.suffix == ".whl":
         return keep_if_allowed(path, hashes), None

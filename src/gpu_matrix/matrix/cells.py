@@ -53,7 +53,7 @@ class Workload:
     goal: Literal["max", "min"] = "max"
     requirements: tuple[str, ...] = ()
     data: Mapping[str, Path] = field(default_factory=dict, hash=False)
-    script: Path | None = None
+    script: Path | str | None = None  # Text is "-m MODULE", or a command.
     arguments: tuple[str, ...] = ()
     network: bool = False
 

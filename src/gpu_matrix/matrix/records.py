@@ -9,6 +9,7 @@ from statistics import median
 from typing import Literal
 
 from gpu_matrix.environments.status import BackendName, Status
+from gpu_matrix.replay.accepting import Acceptance as Acceptance
 from gpu_matrix.replay.explanation import Difference
 from gpu_matrix.stored import Record, Versioned, load
 
@@ -105,6 +106,7 @@ class CellResult(Versioned):
     spread: Spread | None = None  # for a cell on several devices
     reruns: list[float | None] = []  # `metric` after perturbed runs, which measure its noise
     notes: list[str] = []  # the parts of a script that were left out
+    own_strategy: bool = False  # The script's strategy has divided the work, and not the wrapper.
 
     # Set by the verdict.
     speedup: float | None = None  # against plain Keras in the same environment
@@ -141,18 +143,6 @@ class Criteria(Record):
     version_tolerance: float  # absolute, between environments
     # The user gave no tolerance for these comparisons, so they are judged by measured noise.
     measured: list[Literal["plain", "versions"]] = []
-
-
-class Acceptance(Record):
-    """An entry of the matrix file's `accept`. A field that it leaves out matches anything."""
-
-    check: Literal["computation", "spread"] = "computation"
-    workload: str | None = None
-    between: list[str] = []
-    cause: str | None = None
-    at: list[str] = []
-    up_to: float | None = None
-    reason: str
 
 
 class Finding(Record):

@@ -24,6 +24,7 @@ from gpu_matrix.protocol import (
     Reproduction,
     Request,
     Suspect,
+    TimedTurn,
 )
 
 LEADER, FOLLOWER = 0, 1
@@ -41,6 +42,9 @@ class Replay:
     not_compared: dict[str, None] = field(default_factory=dict)
     reproductions: list[Reproduction] = field(default_factory=list)
     has_searched: bool = False
+    edits: dict[str, None] = field(default_factory=dict)
+    turns: list[list[TimedTurn]] = field(default_factory=lambda: [[], []])
+    jobs: Sequence[Job] = ()  # as they were last started
 
     def add(self, side: int, report: Report) -> None:
         self.packages[side] = report.packages or self.packages[side]
@@ -53,6 +57,10 @@ class Replay:
             self.notes[report.note] = None
         if report.not_compared:
             self.not_compared[report.not_compared] = None
+        if report.edit:
+            self.edits[report.edit] = None
+        if report.turn:
+            self.turns[side].append(report.turn)
         if report.reproduction:
             self.reproductions.append(report.reproduction)
 
@@ -73,26 +81,26 @@ class Replay:
 def replay(
     backend: Backend,
     jobs: Sequence[Job],
-    request: Request,
+    requests: Sequence[Request],
     on_news: Callable[[Replay], bool] = lambda _: False,
     suspects: Callable[[Replay], list[Suspect]] = lambda _: [],
 ) -> Generator[None, None, Replay]:
-    """Yields whenever it is waiting. The leader's job comes first.
+    """Yields whenever it is waiting. The leader's job and request come first.
 
     The replay is given up as soon as `on_news` returns True. Once the program has ended, the sides
     search for a reproducer of each of `suspects`.
     """
     jobs = list(jobs)
     while True:
-        found = Replay()
+        found = Replay(jobs=jobs)
         with ExitStack() as processes:
-            workers = _start(backend, jobs, request, processes)
+            workers = _start(backend, jobs, requests, processes)
             while not _is_over(workers):
                 yield
                 if _collect(workers, found) and on_news(found):
                     return found
             if wanted := all(found.endings) and suspects(found):
-                yield from _search(workers, found, wanted, request.limits.search_seconds)
+                yield from _search(workers, found, wanted, requests[FOLLOWER].limits.search_seconds)
         again = [
             replace(job, variables={**job.variables, **(ending.variables if ending else {})})
             for job, ending in zip(jobs, found.endings, strict=True)
@@ -103,7 +111,7 @@ def replay(
 
 
 def _start(
-    backend: Backend, jobs: list[Job], request: Request, processes: ExitStack
+    backend: Backend, jobs: list[Job], requests: Sequence[Request], processes: ExitStack
 ) -> list[Worker]:
     jobs[LEADER].work_dir.mkdir(parents=True, exist_ok=True)
     shared = tempfile.TemporaryDirectory(dir=jobs[LEADER].work_dir, ignore_cleanup_errors=True)
@@ -123,7 +131,7 @@ def _start(
             replace(request, reports=f"{role}.reports", leads=role == "leader"),
             processes,
         )
-        for job, role in zip(jobs, ("leader", "follower"), strict=True)
+        for job, request, role in zip(jobs, requests, ("leader", "follower"), strict=True)
     ]
 
 

@@ -39,22 +39,19 @@ def as_text(explanation: Explanation) -> str:
 
 def differences(explanation: Explanation) -> list[Difference]:
     """Each cause of a different computation, as the verdict shows and accepts it."""
-    found = []
-    for cause in (cause for cause in explanation.causes if cause.kind is Kind.COMPUTATION):
-        places: list[Place] = [cause, *cause.also]
-        sizes = [
-            place.difference / place.scale for place in places if place.difference and place.scale
-        ]
-        since = f"From step {cause.step}: " if cause.step > 1 else ""
-        found.append(
-            Difference(
-                source=cause.source,
-                text=since + " ".join(cause_lines(cause)[1:]),
-                places=list(dict.fromkeys(place.site for place in places)),
-                size=max(sizes, default=None),
-            )
-        )
-    return found
+    return [difference(cause) for cause in explanation.causes if cause.kind is Kind.COMPUTATION]
+
+
+def difference(cause: Cause) -> Difference:
+    places: list[Place] = [cause, *cause.also]
+    sizes = [place.difference / place.scale for place in places if place.difference and place.scale]
+    since = f"From step {cause.step}: " if cause.step > 1 else ""
+    return Difference(
+        source=cause.source,
+        text=since + " ".join(cause_lines(cause)[1:]),
+        places=list(dict.fromkeys(place.site for place in places)),
+        size=max(sizes, default=None),
+    )
 
 
 def cause_lines(cause: Cause) -> list[str]:
@@ -65,12 +62,14 @@ def cause_lines(cause: Cause) -> list[str]:
     ]
     if cause.detail and cause.difference is not None:
         lines.append(f"{cause.detail[0].upper()}{cause.detail[1:]}.")
-    if cause.also:
+    # Each replica has the same places.
+    if others := {p.site: p.step for p in reversed(cause.also) if p.site != cause.site}:
+        sites = dict.fromkeys(place.site for place in cause.also if place.site in others)
         named = [
-            place.site + (f" (from step {place.step})" if place.step != cause.step else "")
-            for place in cause.also[:_MOST_PLACES]
+            site + (f" (from step {others[site]})" if others[site] != cause.step else "")
+            for site in list(sites)[:_MOST_PLACES]
         ]
-        unnamed = len(cause.also) - len(named)
+        unnamed = len(others) - len(named)
         lines.append(f"With it: {'; '.join(named)}{f'; {unnamed} more' if unnamed else ''}.")
     return lines
 

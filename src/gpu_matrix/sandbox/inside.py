@@ -4,14 +4,16 @@ import functools
 import json
 import os
 import re
+import shutil
 import sys
+import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, quote_plus
 from xml.sax.saxutils import escape
 
-from gpu_matrix.protocol import ScriptSpec
+from gpu_matrix.protocol import GENERATED, ScriptSpec
 
 VIEW_VARIABLE = "GPU_MATRIX_VIEW"
 NETWORK_REFUSAL = (
@@ -92,11 +94,14 @@ def path(original: str) -> Path:
 
 def enter(spec: ScriptSpec) -> Path:
     """Set the folder, arguments and import paths as `python SCRIPT` would. Returns the script."""
-    script = path(spec.path)
-    sys.path[:0] = map(str, (script.parent, *map(path, spec.import_paths)))
-    sys.argv = [str(script), *map(_told()[0].argument, spec.arguments)]
+    script, roots = path(spec.path), list(map(path, spec.import_paths))
+    sys.path[:0] = map(str, roots)
+    sys.argv = [spec.command or str(script), *map(_told()[0].argument, spec.arguments)]
     os.chdir(path(spec.folder))
     os.environ["PWD"] = str(Path.cwd())
+    for added in Path(sysconfig.get_path("platlib")).glob(f"*.dist-info/{GENERATED}/*"):
+        for package in filter(Path.is_dir, (root / added.name for root in roots)):
+            shutil.copytree(added, package, copy_function=shutil.copyfile, dirs_exist_ok=True)
     return script
 
 

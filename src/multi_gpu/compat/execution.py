@@ -12,6 +12,7 @@ from tensorflow.python.framework import func_graph, op_callbacks, op_def_registr
 
 Function = polymorphic_function.Function
 ConcreteFunction = concrete_function.ConcreteFunction
+FuncGraph = func_graph.FuncGraph
 RUN_METHOD = "_call_flat"
 """The method of `ConcreteFunction` that every run of a graph passes through."""
 CHECKPOINT_METHOD = "_write"
@@ -31,6 +32,18 @@ def handles_of(variable: tf.Variable) -> list[tf.Tensor]:
     """One handle, or under a strategy one for each replica."""
     parts = variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
     return [part.handle for part in parts]
+
+
+def replica_parts(value: Any) -> Sequence[Any]:
+    """Each replica's part of a distributed value or of its spec. Anything else is one part."""
+    if type(value).__name__ == "PerReplicaSpec":
+        return value._value_specs
+    return value.values if type(value).__name__ == "PerReplica" else [value]
+
+
+def is_from_a_saved_model(function: Any) -> bool:
+    """Whether it is one of the functions that `tf.saved_model.load` makes."""
+    return function.graph.name.startswith(("restored_function_body", "signature_wrapper"))
 
 
 def held_dtype(handle: tf.Tensor) -> tf.DType | None:
@@ -76,7 +89,8 @@ def is_stateful_op(name: str) -> bool:
 
 def op_types(graph: tf.Graph) -> set[str]:
     """The kinds of op in a graph and in the functions that it calls."""
-    bodies = (function.cached_definition.node_def for function in graph._functions.values())
+    called = graph._functions.values()  # TensorFlow 2.12 has no `cached_definition`.
+    bodies = ((getattr(f, "cached_definition", None) or f.definition).node_def for f in called)
     return {op.type for op in graph.get_operations()} | {n.op for body in bodies for n in body}
 
 

@@ -9,12 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from multi_gpu.compat.models import KERAS_3, keras
+from multi_gpu.compat.probing import APPLY_METHOD
 from multi_gpu.compat.types import Nest, NestSpec
 
 VALIDATION_FLAG = "_use_cached_eval_dataset"
 """The argument by which `fit` tells `evaluate` that it is validating."""
 RUNNER_MAKER = "_get_test_function_runner"
 """The method that fetches the step function for Keras 2's `evaluate`."""
+_STEPS_PER_EXECUTION = "steps_per_execution" if KERAS_3 else "_steps_per_execution"
 
 
 class OneBatch(tf.data.Iterator):
@@ -96,10 +98,16 @@ def end_epoch_early(source: Any) -> None:
         source.data_adapter.on_epoch_end()
 
 
+def batches_per_execution(model: keras.Model) -> int:
+    """Keras 2 keeps the number in a variable, which a strategy mirrors."""
+    steps = vars(model).get(_STEPS_PER_EXECUTION)
+    return 1 if steps is None else int(getattr(steps, "numpy", lambda: steps)())
+
+
 @contextmanager
 def one_step_per_execution(model: keras.Model) -> Iterator[None]:
     """Have the model's step functions take one batch in each call."""
-    name = "steps_per_execution" if KERAS_3 else "_steps_per_execution"
+    name = _STEPS_PER_EXECUTION
     before = vars(model).get(name)
     vars(model)[name] = 1 if KERAS_3 else None
     try:
@@ -113,10 +121,13 @@ def step_count(optimizer: Any) -> int:
     return int(getattr(optimizer, "inner_optimizer", optimizer).iterations.numpy())
 
 
-def optimizer_classes() -> list[type]:
-    """The base classes from which all optimizers derive."""
-    legacy = [] if KERAS_3 else [keras.optimizers.legacy.Optimizer]
-    return [keras.optimizers.Optimizer, *legacy]
+def optimizers_that_apply() -> set[type]:
+    """The base classes of all optimizers, and each other class with its own way to apply."""
+    bases = [keras.optimizers.Optimizer, *([] if KERAS_3 else [keras.optimizers.legacy.Optimizer])]
+    kinds = list(bases)
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return {*bases, *(kind for kind in kinds if APPLY_METHOD in vars(kind))}
 
 
 def seed_sources() -> list[tuple[type, str]]:

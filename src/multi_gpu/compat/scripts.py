@@ -1,28 +1,15 @@
 """What it takes to run somebody's training script in a process that has imported Keras already."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import reduce
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 from unittest import mock
 
-import tensorflow as tf
 import wrapt
 
 from multi_gpu.compat.models import keras
 from multi_gpu.compat.types import Layer
-
-_DEVICE_SETTINGS = (
-    "set_visible_devices",
-    "set_logical_device_configuration",
-    "experimental.set_visible_devices",
-    "experimental.set_memory_growth",
-    "experimental.set_virtual_device_configuration",
-    "threading.set_inter_op_parallelism_threads",
-    "threading.set_intra_op_parallelism_threads",
-)
-_STRATEGIES = ("MirroredStrategy", "OneDeviceStrategy", "MultiWorkerMirroredStrategy")
 
 
 def could_be_legacy() -> bool:
@@ -47,25 +34,6 @@ def watch_other_keras(on_use: Callable[[str], None], patches: ExitStack) -> None
             )
 
     wrapt.register_post_import_hook(watch, package)
-
-
-@contextmanager
-def devices_left_alone(note: Callable[[str], None]) -> Iterator[None]:
-    """The cell chooses devices and threads, so the script's own choice has no effect."""
-
-    class NoStrategy:
-        def __new__(cls, *_: Any, **__: Any) -> tf.distribute.Strategy:
-            note("The script's tf.distribute strategy was left out.")
-            return tf.distribute.get_strategy()
-
-    with ExitStack() as patches:
-        for setting in _DEVICE_SETTINGS:
-            *path, name = setting.split(".")
-            owner = reduce(getattr, path, tf.config)
-            patches.enter_context(mock.patch.object(owner, name, lambda *_, **__: None))
-        for name in _STRATEGIES:
-            patches.enter_context(mock.patch.object(tf.distribute, name, NoStrategy))
-        yield
 
 
 def batch_count(batches: keras.utils.Sequence) -> int | None:

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpu_matrix.check import command
+from gpu_matrix.check import preparing
 from gpu_matrix.check.records import load_check
 from gpu_matrix.cli import main
 from gpu_matrix.environments.pins import Pin
@@ -23,7 +23,7 @@ def check(tmp_path, monkeypatch, capsys):
     (tmp_path / "my project").mkdir()
     monkeypatch.chdir(tmp_path / "my project")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(command, "resolve_sides", lambda *_, **__: Sides(OLD, NEW, [], []))
+    monkeypatch.setattr(preparing, "resolve_sides", lambda *_, **__: Sides(OLD, NEW, []))
     Path("train.py").touch()
 
     def run(*options, name="check"):

@@ -1,5 +1,4 @@
 import math
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +7,8 @@ from packaging.version import Version
 
 from gpu_matrix.check import wording
 from gpu_matrix.check.bisecting import Bisection
+from gpu_matrix.check.comparing import Checker
+from gpu_matrix.check.preparing import Side
 from gpu_matrix.check.records import Change, CheckedCall, UpgradeCheck
 from gpu_matrix.check.search import first_with
 from gpu_matrix.environments import resolving, sides
@@ -53,7 +54,8 @@ def bisect(monkeypatch):
     monkeypatch.setattr(sides, "between", between)
 
     def run(old, new, behaviour):
-        def compare(old, other, *_):
+        def compare(_, old, other, *__):
+            old, other = old.packages, other.packages
             found = behaviour(**{name: int(other.version(name)) for name in other.pins})
             changes = [each for each in found if isinstance(each, Change)]
             crashes = [Outcome.CRASHED for change in changes if change.kind == "crash"]
@@ -69,8 +71,10 @@ def bisect(monkeypatch):
                 not_compared=[each for each in found if type(each) is str],
             )
 
-        check = compare(old, new)
-        Bisection(SimpleNamespace(compare=compare, tell=lambda _: None), old, new, check).run()
+        monkeypatch.setattr(Checker, "compare", compare)
+        old, new = Side(old, None), Side(new, None)
+        check = compare(None, old, new)
+        Bisection(Checker(None, "", None, None, 0), old, new, check).run()
         return check
 
     return run

@@ -3,13 +3,18 @@
 import json
 import re
 import signal
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
+from markdown_it import MarkdownIt
 
-from gpu_matrix.check import command, wording
+from gpu_matrix.check import command, preparing, timing, wording
 from gpu_matrix.check.bisecting import Bisection
 from gpu_matrix.check.records import load_check
+from gpu_matrix.environments.backends import gpus
 from gpu_matrix.environments.backends.base import Exit
 from gpu_matrix.errors import ResultsError
 from gpu_matrix.protocol import SUSPECTS_FILE, Outcome, Progress, Report, Reproduction, SavedFile
@@ -92,7 +97,7 @@ def test_an_interrupted_check_leaves_no_file_that_says_same(
 ):
     assert check().code == 0
     if while_resolving:
-        monkeypatch.setattr(command, "resolve_sides", press_ctrl_c)
+        monkeypatch.setattr(preparing, "resolve_sides", press_ctrl_c)
     sides.follower = [call(), press_ctrl_c]
     found = check()
     assert (found.code, found.stored, list(FOLDER.glob("check.*"))) == (130, None, [])
@@ -158,7 +163,7 @@ def test_a_finding_counts_though_a_loop_was_stopped(check, sides):
 
 
 def test_a_run_that_passes_its_timeout_names_the_option(check, sides, monkeypatch):
-    monkeypatch.setattr("gpu_matrix.cli.check.parse_seconds", lambda _: -1)
+    monkeypatch.setattr("gpu_matrix.cli.arguments.parse_seconds", lambda _: -1)
     sides.leader = sides.follower = []
     found = check("--timeout", "1")
     assert found.code == 3 and "Raise --timeout" in found.out
@@ -191,7 +196,7 @@ def test_a_crash_on_both_sides_is_no_finding_whichever_comes_first(check, sides)
     sides.leader, sides.follower = [None, None, crash], [crash]
     found = check()
     assert (found.code, found.stored) == (2, None)
-    assert "add it with another --old" in found.err and "Found:" not in found.err
+    assert "or with another --old" in found.err and "Found:" not in found.err
 
 
 @pytest.mark.parametrize(
@@ -265,3 +270,100 @@ def test_a_check_of_version_2_opens_and_one_of_a_later_version_is_refused(tmp_pa
     (tmp_path / "check.json").write_text(json.dumps(json.loads(stored.read_text()) | {"schema": 3}))
     with pytest.raises(ResultsError, match="reads up to 2"):
         load_check(tmp_path)
+
+
+def take(*ratios):
+    """Turns whose noise both sides share."""
+    old = [0.1 * (1 + at % 5) for at in range(40)]
+    return {
+        "old": old,
+        "new": [each * ratios[at * len(ratios) // 40] for at, each in enumerate(old)],
+    }
+
+
+@pytest.mark.parametrize(
+    ("ratios", "options", "code", "words"),
+    [
+        ([1.25], [], 0, "train.py:9: 1.25× (1.20 to 1.30), 300 -> 375 ms."),
+        ([1.25], ["--max-slowdown=1.1"], 1, "It takes 1.25 times as long (1.20 to 1.30)"),
+        ([1.05], ["--max-slowdown=1.1"], 0, "Peak memory: 1 -> 1 GB."),
+        ([0.5, 3], ["--max-slowdown=1.1"], 3, "this machine is too noisy"),
+        ([0.5], ["--new-gpus=4"], 0, "share the same cores, so this is overhead"),
+    ],
+)
+def test_a_slower_step_is_a_finding_only_past_the_limit(
+    check, sides, monkeypatch, ratios, options, code, words
+):
+    for name in ("_LEAST_SECONDS", "_MOST_SECONDS"):  # All turns count, however busy the machine.
+        monkeypatch.setattr(timing, name, 10**6)
+    sides.step_seconds = take(*ratios)
+    found = check(*options)
+    assert found.code == code and words in found.out and "speed-up" not in found.out
+
+
+def test_a_limit_that_cannot_be_tested_is_not_passed(check, sides):
+    found = check("--max-slowdown=1.1")
+    assert found.code == 3 and "Not compared: the time of a step" in found.out
+
+
+def test_a_reviewed_finding_is_accepted_and_a_larger_or_another_one_is_not(check, sides):
+    sides.follower = [call(DENSE), ends()]
+    assert check().code == 1
+    entry = (FOLDER / "accept.toml").read_text().replace("say here why this is acceptable", "seen")
+    Path("pyproject.toml").write_text(entry)
+    found = check()
+    assert found.code == 0 and "Accepted: seen" in found.out and "Verdict: ACCEPTED" in found.out
+    Path("pyproject.toml").write_text(entry.replace("1.5", "0.4"))
+    assert check().code == 1
+    Path("pyproject.toml").write_text(entry)
+    sides.follower = [call(DENSE, differs("layer other")), ends()]
+    assert "CHANGED (1 finding)" in check().out
+
+
+def test_an_accepted_crash_leaves_the_rest_unknown(check, sides):
+    sides.leader, sides.follower = [CUT_OFF], [call(), ends(Outcome.CRASHED, 3, "TypeError: no")]
+    check()
+    entry = (FOLDER / "accept.toml").read_text()
+    Path("pyproject.toml").write_text(entry.replace("say here why", "why"))
+    assert check().code == 3
+
+
+def test_names_from_the_program_stay_text_in_markdown_and_in_xml(check, sides):
+    name = "layer <img src=x> [a](b) @all `c` ``` *d* ]]> \x1b[2J\x00 & | #1"
+    sides.follower = [call(differs(name)), ends()]
+    check()
+    tokens = MarkdownIt("gfm-like", {"linkify": False}).parse((FOLDER / "summary.md").read_text())
+    inline = [child for token in tokens for child in token.children or ()]
+    assert {each.type for each in inline} <= {"text", "strong_open", "strong_close"}
+    assert "<img src=x> [a](b) @all `c` ``` *d* ]]>" in "".join(each.content for each in inline)
+    verdict, finding = ElementTree.parse(FOLDER / "junit.xml").iter("testcase")
+    assert "<img src=x>" in finding.get("name") and verdict.find("failure") is not None
+
+
+def test_each_side_gets_its_variables_and_devices_and_no_secret_is_shown(check, sides):
+    options = ["--old-env=MODE=a", "--new-env=API_TOKEN=s3cret", "--new-gpus=4"]
+    found = check(*options)
+    old, new = (job.variables for job, _ in sides.started)
+    assert (old["MODE"], old["MULTI_GPU_SIMULATE"], "API_TOKEN" in old) == ("a", "1", False)
+    assert (new["API_TOKEN"], new["MULTI_GPU_SIMULATE"], "MODE" in new) == ("s3cret", "4", False)
+    assert "on 1 simulated device with MODE=a against" in found.out
+    assert not any("s3cret" in file.read_text() for file in FOLDER.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("present", "counts", "given", "words"),
+    [
+        (4, "14", [1, 4], "on 4 GPUs"),
+        (1, "01", [0, 1], "on the CPU against"),
+        (2, "14", [0, 0], "Simulated"),
+    ],
+)
+def test_real_gpus_are_used_if_there_are_enough(
+    check, sides, monkeypatch, present, counts, given, words
+):
+    cards = [SimpleNamespace(uuid=f"GPU-{at}") for at in range(present)]
+    monkeypatch.setattr(gpus, "visible_gpus", lambda: cards)
+    monkeypatch.setattr(gpus, "lease", lambda cards, count, _: nullcontext(cards[:count]))
+    found = check("--old-gpus", counts[0], "--new-gpus", counts[1])
+    assert [len(job.gpus) for job, _ in sides.started] == given
+    assert words in found.out and found.stored.simulated == (present == 2)

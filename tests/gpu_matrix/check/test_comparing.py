@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpu_matrix.check import timing
 from gpu_matrix.replay.explanation import Kind
 from tests.gpu_matrix.check.conftest import NEW
 from tests.gpu_matrix.forking import ForkingBackend
@@ -36,6 +37,7 @@ def planted(check, forking, monkeypatch):
 
     nothing = dict.fromkeys(("prepare", "locate", "close"), lambda *_: "")
     use_backend(monkeypatch, SimpleNamespace(name="venv", start=start, **nothing))
+    monkeypatch.setattr(timing, "add_timing", lambda *_: None)  # test_projects.py has that.
     shutil.copy(PLANTED, "train.py")
     return lambda *arguments, budget="1h": check("--budget", budget, "--", *arguments)
 

@@ -57,9 +57,14 @@ def test_an_everyday_script_is_checked_and_its_files_stay(style, backend, enter,
 def test_the_readmes_example_finds_the_penalty(enter, capsys):
     out, before = enter(EXAMPLE), files()
     options = ["--backend", "venv", "--out", str(out), "--", "--epochs", "50"]
-    assert main(["check", "train.py", *UPGRADE, *options]) == 1
+    assert main(["check", "train.py", "--new", "keras==3.16.0", *options]) == 1
     printed = capsys.readouterr().out
-    for words in ("layer dense (Dense)", "The penalty of dense differs", "Verdict: CHANGED"):
+    for words in (
+        "layer dense (Dense)",
+        "The penalty of dense differs",
+        "Keras 3.14.",
+        "Time of a step",
+    ):
         assert words in printed
     assert files() == before
 

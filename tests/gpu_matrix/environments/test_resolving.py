@@ -157,15 +157,22 @@ def test_an_editable_project_brings_its_dependencies_and_its_pins_give_way(user)
     before = sorted(folder.iterdir())
     found = user.sides("-e mylib", "keras==3.9.0")
     assert found.old.changes_to(found.new) == {"keras": ("3.8.0", "3.9.0")}
-    assert (found.new.version("mylib"), found.import_paths) == ("1.0", [folder.resolve()])
+    assert (found.new.version("mylib"), found.new.import_paths) == ("1.0", [folder.resolve()])
     assert sorted(folder.iterdir()) == before
 
 
 def test_two_folders_of_one_version_differ_by_their_content(user):
     for name in ("a", "b"):
         packages.project(Path(name), "mylib", code=f"V = '{name}'")
+    found = user.sides(f"{OLD}./a", "./b")
+    assert list(found.old.changes_to(found.new)) == ["mylib"] and not found.new.import_paths
+
+
+def test_editable_folders_share_an_environment_and_each_side_imports_its_own(user):
+    folders = [packages.project(Path(name), "mylib", code=f"V = '{name}'") for name in "ab"]
     found = user.sides(f"{OLD}-e ./a", "-e ./b")
-    assert list(found.old.changes_to(found.new)) == ["mylib"] and not found.import_paths
+    assert found.old.software == found.new.software
+    assert found.old.import_paths + found.new.import_paths == [each.resolve() for each in folders]
 
 
 def test_a_package_may_depend_on_a_url(user):

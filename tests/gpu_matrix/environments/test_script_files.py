@@ -1,8 +1,9 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from gpu_matrix.environments import script_files
+from gpu_matrix.environments import programs, script_files
 from gpu_matrix.errors import InputError
 
 
@@ -20,8 +21,8 @@ def find(tmp_path):
     (project / "images").symlink_to(tmp_path / "linked")
 
     def find(*arguments):
-        script, out = project / "train.py", project / "artifacts"
-        return script_files.find_files(script, arguments, project, out)
+        spec = replace(programs.locate("train.py", project), arguments=list(arguments))
+        return script_files.find_files(spec, project / "artifacts")
 
     return find
 

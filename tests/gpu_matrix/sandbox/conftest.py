@@ -4,7 +4,7 @@ import json
 import sys
 import textwrap
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +14,7 @@ from gpu_matrix.environments.backends.base import Job, run_jobs
 from gpu_matrix.environments.backends.venvs import VenvBackend
 from gpu_matrix.environments.host import Host, scratch_for
 from gpu_matrix.environments.options import HostOptions
+from gpu_matrix.environments.programs import locate
 from gpu_matrix.environments.script_files import find_files
 
 CELL = """
@@ -64,8 +65,9 @@ class Sandboxed:
 
     def job(self, source, *arguments, network=False, **variables):
         self.write({"train.py": textwrap.dedent(source).encode()})
-        script, out = self.project / "train.py", self.host.out
-        files = find_files(script, [*map(str, arguments)], self.project, out, network=network)
+        spec, out = locate("train.py", self.project), self.host.out
+        spec = replace(spec, arguments=[*map(str, arguments)])
+        files = find_files(spec, out, network=network)
         work_dir = self.host.scratch / "work"
         work_dir.mkdir(exist_ok=True)
         return Job(

@@ -1,13 +1,14 @@
 """A batch of one of Keras's loops: its tensors for comparison, and the leader's in its place."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from gpu_matrix.cell.replay import replicas
 from gpu_matrix.cell.replay.rows import Randomness
 from multi_gpu.compat import execution, keras, models, probing
 from multi_gpu.compat.types import Nest, NestSpec
@@ -24,16 +25,25 @@ def arrays_of(batch: Nest) -> list[np.ndarray]:
     ]
 
 
-def joined(batch: Nest, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """`arrays` with the replicas' parts of each dense tensor put together again."""
-    whole, rest = [], list(arrays)
+def joined(batch: Nest) -> list[np.ndarray]:
+    """The same, with the replicas' parts of each dense tensor put together again."""
+    return [np.concatenate(parts) if parts[1:] else parts[0] for parts in _parts_of(batch)]
+
+
+def divided(batch: Nest, whole: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Arrays like those that `joined` gives, as the replicas of `batch` would have them."""
+    pairs = zip(whole, _parts_of(batch), strict=True)
+    return [
+        p for each, own in pairs for p in (replicas.split_like(each, own) if own[1:] else [each])
+    ]
+
+
+def _parts_of(batch: Nest) -> Iterator[list[np.ndarray]]:
     for leaf in tf.nest.flatten(batch):
-        count = len(arrays_of(leaf))
-        parts, rest = rest[:count], rest[count:]
-        is_dense = isinstance(leaf, tf.distribute.DistributedValues) and count == len(leaf.values)
+        parts = arrays_of(leaf)
+        is_dense = len(parts) == len(execution.replica_parts(leaf))
         is_rows = is_dense and len({part.shape[1:] for part in parts if part.ndim}) == 1
-        whole += [np.concatenate(parts)] if is_rows else parts
-    return whole
+        yield from [parts] if is_rows else ([part] for part in parts)
 
 
 def with_arrays(batch: Nest, arrays: Sequence[np.ndarray], spec: NestSpec) -> Nest | None:

@@ -76,7 +76,8 @@ class EagerStep(Step):
             is_stale = self.agree_before()
             if is_stale:
                 self.start.restore()
-            self.follow(self._run(self.theirs, redraws=False) if is_stale else self._values())
+            offers = self.their_data if self.may_work_otherwise else self.theirs
+            self.follow(self._run(offers, redraws=False) if is_stale else self._values())
 
     def _place(self, trace: Trace, site: Site, tensor: tf.Tensor) -> tf.Tensor:
         if site.stage is Stage.LAYER and site.makers == [PROGRAM] and not self.log.has_made(tensor):
@@ -89,7 +90,7 @@ class EagerStep(Step):
         return result
 
     def _offer_for(self, site: Site) -> np.ndarray | None:
-        if not self.theirs:
+        if not self.theirs or (self.may_work_otherwise and site.stage is not Stage.BATCH):
             return None
         named = self.name(site) if self._is_paired else None
         if named is None:  # The step has touched more since it was last paired.

@@ -57,7 +57,7 @@ def examine(
     ]
     always_new = _redraw(step, to_rank, far_off, observations) if to_rank and step.draws else []
     steady = [pair for pair in suspects if not seen(pair.site).random]
-    different = _nudge(step, steady, observations)
+    different = beyond_rounding(step, steady, observations)
     if different and step.draws:
         _find_rare_draws(step, different, observations)
     for pair in different:
@@ -103,7 +103,9 @@ def _redraw(
     return always_new
 
 
-def _nudge(step: Repeatable, pairs: Sequence[Pair], observations: Observations) -> list[Pair]:
+def beyond_rounding(
+    step: Repeatable, pairs: Sequence[Pair], observations: Observations
+) -> list[Pair]:
     """The result has the pairs that rounding does not explain."""
     left = {pair.site.key: pair for pair in pairs}
     base = step.run_again(left) if left else {}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gpu_matrix.cell.replay import replicas
 from gpu_matrix.cell.replay.probes import GRAPH_PROBES, GraphProbe, Trace, keep_control_edges
 from gpu_matrix.cell.replay.sites import INPUT_DATA, Activity, Site, Stage, Values
 from gpu_matrix.cell.replay.steps import STEP, Setting, Step
@@ -27,6 +28,7 @@ class Graph:
     probe_handles: list[tf.Tensor]
     seed_handles: set[int]
     op_types: set[str]
+    signature: Any  # the structure of its arguments
     # The last inventory, and the sites and probes under its keys.
     named: tuple[Any, dict[str, Site], dict[str, GraphProbe]] = field(default=(None, {}, {}))
 
@@ -37,6 +39,8 @@ class Graph:
             own = getattr(function.graph, TRACE_ATTRIBUTE, None)
             inner = sorted({probe.trace for probe in live}, key=lambda trace: trace.number)
             traces = list(dict.fromkeys([own, *inner] if own else inner))
+            if not traces and execution.is_from_a_saved_model(function):
+                traces = [Trace(None, Activity.OWN, None)]  # It is compared from the outside.
             positions = (
                 v for v in execution.variables_of(function) if v.name.startswith(POSITION_NAME)
             )
@@ -47,6 +51,7 @@ class Graph:
                 [h for h in captured if id(h) in GRAPH_PROBES],
                 {id(variable.handle) for variable in positions},
                 execution.op_types(function.graph),
+                function.structured_input_signature,
             )
             setattr(function, TRACE_ATTRIBUTE, found or None)
         return getattr(function, TRACE_ATTRIBUTE)
@@ -96,10 +101,10 @@ class GraphStep(Step):
             self.lead(arguments | values)
             return outputs
         self.agree_before()
-        values = self._run(self.theirs, redraws=False)
-        outputs = self._with_their_results(values)
+        values = self._run({} if self.may_work_otherwise else self.theirs, redraws=False)
+        outputs = self._outputs
         self.follow(arguments | values)
-        return outputs
+        return self._with_their_results(outputs)
 
     def _name_probes(self) -> None:
         graph = self._graph
@@ -110,14 +115,21 @@ class GraphStep(Step):
 
     def _exchange_arguments(self) -> Values:
         """Keras's loops have had their batch compared already."""
-        values = {}
-        for at, tensor in enumerate(self._inputs if self.setting.activity is Activity.OWN else ()):
-            if tensor.dtype not in (tf.resource, tf.variant):
-                key, label = f"argument {at}", f"argument {at + 1} of the function"
-                self.sites[key] = Site(key, Stage.BATCH, label, [INPUT_DATA])
-                values[key] = execution.view(tensor)
-                if key in self.theirs and self.theirs[key].shape == values[key].shape:
-                    self._inputs[at] = tf.constant(self.theirs[key], tensor.dtype)
+        inputs = self._inputs if self.setting.activity is Activity.OWN else []
+        places = [place for place, _ in _tensors_in(self._graph.signature)]
+        if len(places) != len(inputs):
+            places = [(at, "") for at in range(len(inputs))]
+        positions = {}
+        for at, (number, replica) in enumerate(places):
+            if inputs[at].dtype not in (tf.resource, tf.variant):
+                key, label = f"argument {number}{replica}", f"argument {number + 1} of the function"
+                self.sites[key], positions[key] = Site(key, Stage.BATCH, label, [INPUT_DATA]), at
+        values = {key: execution.view(inputs[at]) for key, at in positions.items()}
+        self._take_up(values)
+        for key, at in positions.items():
+            if key in self.theirs and self.theirs[key].shape == values[key].shape:
+                with tf.device(inputs[at].device):
+                    inputs[at] = tf.constant(self.theirs[key], inputs[at].dtype)
         return values
 
     def _run(self, offers: Values, redraws: bool) -> Values:
@@ -131,18 +143,18 @@ class GraphStep(Step):
             self.sites[site.key], values[site.key] = site, execution.view(tensor)
         return values | self.read_metrics(set(map(id, self._handles)))
 
-    def _with_their_results(self, ours: Values) -> Any:
-        results = [(site.key, tensor) for site, tensor in result_sites(self, self._outputs)]
+    def _with_their_results(self, outputs: Any) -> Any:
+        results = [(site.key, tensor) for site, tensor in result_sites(self, outputs)]
         fits = all(key in self.theirs and self.theirs[key].shape == t.shape for key, t in results)
         replaced = {
             id(tensor): tf.constant(self.theirs[key], tensor.dtype)
             for key, tensor in results
-            if fits and not np.array_equal(self.theirs[key], ours[key])
+            if fits and not np.array_equal(self.theirs[key], execution.view(tensor))
         }
         if not replaced:
-            return self._outputs
+            return outputs
         return tf.nest.map_structure(
-            lambda leaf: replaced.get(id(leaf), leaf), self._outputs, expand_composites=True
+            lambda leaf: replaced.get(id(leaf), leaf), outputs, expand_composites=True
         )
 
 
@@ -154,14 +166,31 @@ def result_sites(step: Step, outputs: Any) -> Iterator[tuple[Site, tf.Tensor]]:
     if isinstance(outputs, dict) and activity in (Activity.TRAIN, Activity.TEST):
         for name, value in outputs.items():
             label = f"logged {name}{activity.label_suffix}"
-            site = Site(f"{activity}: log {name}", Stage.METRIC, label, [f"metric {name}"])
+            site = Site(
+                f"{activity}: log {name}", Stage.METRIC, label, [f"metric {name}"], is_a_result=True
+            )
             # A logged loss follows the loss and the penalties. No other metric reads them.
             site.others = step.loss_makers if str(name).endswith("loss") else []
             if isinstance(value, tf.Tensor):
                 yield site, value
         return
     name = "prediction" if activity is Activity.PREDICT else "returned value"
-    for at, leaf in enumerate(tf.nest.flatten(outputs, expand_composites=True)):
-        if isinstance(leaf, tf.Tensor) and leaf.dtype not in (tf.resource, tf.variant):
-            key = f"{activity}: {name} {at}"
-            yield Site(key, Stage.LAYER, f"{name} {at}", [activity.code], step.loss_makers), leaf
+    for (at, replica), leaf in _tensors_in(outputs):
+        if leaf.dtype not in (tf.resource, tf.variant):
+            key, label = f"{activity}: {name} {at}{replica}", f"{name} {at}"
+            yield (
+                Site(key, Stage.LAYER, label, [activity.code], step.loss_makers, is_a_result=True),
+                leaf,
+            )
+
+
+def _tensors_in(structure: Any) -> Iterator[tuple[tuple[int, str], Any]]:
+    """Each tensor or spec, with a position that no number of replicas changes, and its replica."""
+    position = 0
+    for leaf in tf.nest.flatten(structure):
+        for replica, part in enumerate(execution.replica_parts(leaf)):
+            inside = tf.nest.flatten(part, expand_composites=True)
+            tensors = [each for each in inside if isinstance(each, tf.Tensor | tf.TensorSpec)]
+            for at, tensor in enumerate(tensors, start=position):
+                yield (at, replicas.suffix(replica)), tensor
+        position += len(tensors)

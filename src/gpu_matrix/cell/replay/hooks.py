@@ -2,14 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from gpu_matrix.cell import frames
-from gpu_matrix.cell.inventory import label_of
+from gpu_matrix.cell.inventory import label_of, note_call
+from gpu_matrix.cell.replay.distributing import Distribution
 from gpu_matrix.cell.replay.probes import Trace, is_plain
 from gpu_matrix.cell.replay.sites import LOSS, Site, Stage
 from gpu_matrix.cell.replay.state import Touched
@@ -26,33 +28,61 @@ from multi_gpu.compat import (
     probing,
 )
 from multi_gpu.compat.types import Layer, Optimizer, Weight
+from multi_gpu.model.parallel_model import ParallelModel
 
 Original = Callable[..., Any]
 
 
 class Hooks:
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
+    def __init__(self, watcher: Watcher, distribution: Distribution) -> None:
+        self._watcher, self._distribution = watcher, distribution
         self._metric_numbers = itertools.count()
         hook = watcher.hook
         hook(keras.layers.Layer, "__call__", self._call_layer)
+        hook(ParallelModel, "__call__", self._call_wrapper)
         hook(keras.layers.Layer, "add_weight", self._add_weight)
         hook(keras.Model, "compute_loss", self._compute_loss)
         hook(keras.losses.Loss, "__call__", self._call_loss)
         hook(keras.metrics.Metric, "__init__", self._make_metric)
         hook(tf.GradientTape, "__enter__", self._enter_tape)
         hook(tf.GradientTape, "gradient", self._take_gradient)
-        for base in keras_loops.optimizer_classes():
-            for kind in {base, *(k for k in _subclasses(base) if probing.APPLY_METHOD in vars(k))}:
-                hook(kind, probing.APPLY_METHOD, self._apply_gradients)
+        for kind in keras_loops.optimizers_that_apply():
+            hook(kind, probing.APPLY_METHOD, self._apply_gradients)
         for owner, name in keras_loops.seed_sources():
             hook(owner, name, self._draw_seed)
 
     def _call_layer(self, original: Original, layer: Layer, *args: Any, **kwargs: Any) -> Any:
         watcher = self._watcher
+        note_call(layer)
         around = () if tf.executing_eagerly() else execution.enclosing_graphs()
         if not watcher.follows or any(map(execution.is_side_graph, around)):
             return original(layer, *args, **kwargs)
+        followed = functools.partial(self._follow_layer, original)
+        if watcher.position.callers or watcher.stepping or frames.is_called_by_keras():
+            return followed(layer, *args, **kwargs)
+        return self._distribution.call(followed, layer, *args, **kwargs)
+
+    def _call_wrapper(self, original: Original, handle: Layer, *args: Any, **kwargs: Any) -> Any:
+        """The program's own call of a wrapped model is a graph already, so it is one site."""
+        watcher = self._watcher
+        if (
+            not watcher.follows
+            or watcher.position.callers
+            or watcher.stepping
+            or models.is_symbolic((args, kwargs))
+        ):
+            return original(handle, *args, **kwargs)
+
+        def unprobed(*given: Any, **named: Any) -> Any:
+            with watcher.muted():
+                return original(handle, *given, **named)
+
+        return self._probed_call(unwrap(handle), probing.transparent_to_autograph(unprobed))(
+            *args, **kwargs
+        )
+
+    def _follow_layer(self, original: Original, layer: Layer, *args: Any, **kwargs: Any) -> Any:
+        watcher = self._watcher
         # Building a layer takes other calls in each release, so only its `call` is followed.
         with watcher.muted():
             if self._is_keras_at_work(layer, (args, kwargs)):
@@ -60,7 +90,7 @@ class Hooks:
             attributes: dict[str, Any] = layer.__dict__
             own = attributes.get("call")
             if not hasattr(own, "is_probed"):  # Otherwise another replica is inside this layer.
-                attributes["call"] = self._probed_call(layer)
+                attributes["call"] = self._probed_call(layer, layer.call)
             try:
                 return original(layer, *args, **kwargs)
             finally:
@@ -84,8 +114,8 @@ class Hooks:
         is_outermost = tf.executing_eagerly() and not (callers or watcher.stepping)
         return is_outermost and frames.is_called_by_keras()
 
-    def _probed_call(self, layer: Layer) -> Original:
-        watcher, original = self._watcher, layer.call
+    def _probed_call(self, layer: Layer, original: Original) -> Original:
+        watcher = self._watcher
 
         def run(*args: Any, **kwargs: Any) -> Any:
             watcher.position.callers.append(layer)
@@ -141,7 +171,11 @@ class Hooks:
         made.inputs = trace.sites_of(inputs)
         made.self_contained = len(trace.probes) == probes_before
         made.masked = any(mask is not None for mask in tf.nest.flatten(kwargs.get("mask")))
-        result = trace.intercept_all(made, result, caller)
+        # A layer that hands its input on may act on the other side, and so may another last layer.
+        is_the_result = not callers and self._watcher.side.request.may_work_otherwise
+        result = trace.intercept_all(
+            made, result, caller, again=made.self_contained or is_the_result
+        )
         for tensor in tf.nest.flatten(result):
             if getattr(layer, "activity_regularizer", None) is not None:
                 trace.note_reader(tensor, label)
@@ -256,9 +290,8 @@ class Hooks:
         for loss in losses:
             earlier = trace.count("loss")
             label = f"loss {earlier + 1} of the step" if earlier else "loss"
-            trace.exchange(
-                Site(f"loss {earlier}", Stage.LOSS, label, [LOSS], trace.penalised), loss
-            )
+            site = Site(f"loss {earlier}", Stage.LOSS, label, [LOSS], trace.penalised)
+            trace.exchange(replace(site, is_differentiated=True), loss)
         step = self._watcher.eager if trace.graph is None else None
         if step:
             step.watch(variables)
@@ -321,9 +354,3 @@ def _loss_label(given: Any) -> str:
         for loss in losses
     )
     return f"loss ({', '.join(dict.fromkeys(names))})" if losses else "loss"
-
-
-def _subclasses(kind: Any) -> Iterator[type]:
-    for each in kind.__subclasses__():
-        yield each
-        yield from _subclasses(each)

@@ -43,6 +43,7 @@ class Initializers:
         # Keras 3 gives a weight its variable later if it is made while shapes are inferred.
         self._deferred: list[tuple[weakref.ref[Weight], Initializer]] = []
         self._sampled: set[int] = set()
+        self._samples: set[bytes] = set()
         self._digest = hashlib.sha256()
         self._draws: dict[object, Draws] = {}
 
@@ -52,7 +53,9 @@ class Initializers:
             return
         self._remember(variable, initializer)
         if tf.executing_eagerly() and not execution.is_tracing() and variable.dtype.is_floating:
-            self._digest.update(first_entries(execution.view(variable.read_value()))[:4].tobytes())
+            sample = first_entries(execution.view(variable.read_value()))[:4]
+            self._digest.update(sample.tobytes())
+            self._samples.update([sample.tobytes()] if len(set(sample)) > 1 else [])
             self._sampled.add(id(variable))
 
     def _remember(self, variable: tf.Variable, initializer: Initializer) -> None:
@@ -68,8 +71,13 @@ class Initializers:
         """It is equal on both sides as long as they have drawn the same initial values."""
         return self._digest.hexdigest()
 
-    def is_in_digest(self, variable: tf.Variable) -> bool:
-        return id(variable) in self._sampled
+    def has_set(self, variable: tf.Variable, a: np.ndarray, b: np.ndarray) -> bool:
+        """Whether the program must have set a new weight that differs though the digests agree.
+
+        Two layers that are made in another order only swap their draws.
+        """
+        is_swapped = self._samples.issuperset(each[:4].tobytes() for each in (a, b))
+        return id(variable) in self._sampled and (not is_swapped or np.array_equal(a[:4], b[:4]))
 
     def of(self, variable: tf.Variable) -> Initializer | None:
         while self._deferred:

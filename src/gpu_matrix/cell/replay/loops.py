@@ -93,7 +93,7 @@ class Loop:
         """With `steps_per_execution` there are several, and each is a step of its own."""
         found: list[Nest] = []
         read = self.watcher.of_the_program(next)
-        for _ in range(calls.steps_per_execution(self.handle)):
+        for _ in range(keras_loops.batches_per_execution(self.handle)):
             try:
                 with self.watcher.muted():
                     found.append(read(source))
@@ -153,14 +153,17 @@ class Loop:
 
     def _agree_on_batch(self, batch: Nest, spec: NestSpec) -> tuple[str, int | None, Nest]:
         side, call, name = self.watcher.side, self.setting.call, self._data_name
-        ours = batches.arrays_of(batch)
+        ours = batches.joined(batch)
         plan = self._plan(batch, ours) if side.leads else {}
         plan = side.event(f"reads a {name}", **plan)
         if side.leads:
             side.channel.send_arrays((str(at), array) for at, array in enumerate(ours))
             return plan["action"], plan["rows"], batch
         theirs = [array for _, array in side.channel.receive_arrays()]
-        taken = batches.with_arrays(batch, theirs, spec) if len(theirs) == len(ours) else None
+        if len(theirs) != len(ours) and side.request.other_devices:
+            raise NotImplementedError("Ragged and sparse batches cannot be divided among replicas.")
+        fits = len(theirs) == len(ours)
+        taken = batches.with_arrays(batch, batches.divided(batch, theirs), spec) if fits else None
         if taken is None:
             side.part(
                 *(
@@ -168,7 +171,7 @@ class Loop:
                     for each in (theirs, ours)
                 )
             )
-        pairs = zip(batches.joined(batch, theirs), batches.joined(batch, ours), strict=False)
+        pairs = zip(theirs, ours, strict=True)
         data = call.data.setdefault(name, RowComparison(call.observations, self.randomness))
         number = max(call.steps + self.setting.is_counted, self._pass.position)
         labels = (f"tensor {at} of the {name}" for at in range(len(ours)))
@@ -176,10 +179,10 @@ class Loop:
         data.add([Pair(site, number, a, b) for site, (a, b) in zip(sites, pairs, strict=False)])
         return plan["action"], plan["rows"], taken
 
-    def _plan(self, batch: Nest, arrays: list[Any]) -> dict[str, Any]:
+    def _plan(self, batch: Nest, whole: list[Any]) -> dict[str, Any]:
         if self.pace is None:
             return {"action": Action.RUN, "rows": None}
-        own, whole = self._pass, batches.joined(batch, arrays)
+        own = self._pass
         rows = len(whole[0]) if whole and whole[0].ndim else 0
         own.full_rows = own.full_rows or rows
         is_short = rows < own.full_rows and not own.has_run_short

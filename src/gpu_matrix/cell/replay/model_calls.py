@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-from gpu_matrix.cell import frames
+from gpu_matrix.cell import frames, seeds
 from gpu_matrix.cell.replay import batches
 from gpu_matrix.cell.replay.budget import Pace, Updates
 from gpu_matrix.cell.replay.callbacks import with_markers
+from gpu_matrix.cell.replay.distributing import Distribution
 from gpu_matrix.cell.replay.loops import Loop
 from gpu_matrix.cell.replay.results import take_results
 from gpu_matrix.cell.replay.sites import Activity
@@ -22,8 +23,8 @@ from multi_gpu.compat import keras, keras_loops
 from multi_gpu.model.parallel_model import ParallelModel
 
 Original = Callable[..., Any]
-Wrap = Callable[[keras.Model], keras.Model]
 
+_MOST_SPREADS = 8  # To measure one, the step must be traced again.
 _METHODS = {
     "fit": Activity.TRAIN,
     "evaluate": Activity.TEST,
@@ -35,10 +36,8 @@ _METHODS = {
 
 
 class ModelCalls:
-    def __init__(self, watcher: Watcher, wrap: Wrap | None) -> None:
-        """With `wrap`, each model's calls go through its wrapper."""
-        self._watcher = watcher
-        self._wrap = wrap and functools.cache(wrap)
+    def __init__(self, watcher: Watcher, distribution: Distribution) -> None:
+        self._watcher, self._distribution = watcher, distribution
         self._loops: list[Loop] = []
         for method in _METHODS:
             signature = inspect.signature(getattr(keras.Model, method))
@@ -70,8 +69,13 @@ class ModelCalls:
             bound = signature.bind(model, *args, **kwargs)
         except TypeError:  # Keras gives the message that the user would get.
             return original(model, *args, **kwargs)
-        handle = self._wrap(model) if self._wrap and unwrap(model) is model else model
+        handle = self._distribution.handle_for(model)
         is_validation = keras_loops.VALIDATION_FLAG in kwargs and self._loops
+        if not is_validation and watcher.runs_alone(method):
+            with watcher.muted():
+                result = original(handle, *args, **kwargs)
+            watcher.order.keep(method, unwrap(model), result)
+            return result
         given = dict(bound.arguments)
         loop = self._validation(given) if is_validation else self._begin(method, handle, given)
         if method == "fit":
@@ -92,6 +96,13 @@ class ModelCalls:
             for data in call.data.values() if call.count == 1 else ():
                 data.conclude()
             watcher.side.keep_host_informed(call, at_once=call.count == 1)
+        if (
+            method == "fit"
+            and loop.setting.batch is not None
+            and loop.setting.call.number <= _MOST_SPREADS
+        ):
+            with watcher.muted(), seeds.preserved():
+                self._distribution.tell_of_the_spread(handle, loop.setting.batch)
         return result
 
     def _begin(self, method: str, handle: keras.Model, given: dict[str, Any]) -> Loop:

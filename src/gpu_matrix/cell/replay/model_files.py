@@ -70,6 +70,10 @@ class ModelFiles:
             with watcher.muted():
                 return original(*args, **kwargs)
         path, model = Path(path), unwrap(saved) if isinstance(saved, keras.Model) else None
+        if watcher.runs_alone("save"):
+            watcher.order.keep("save", model, None)
+            with watcher.muted():
+                return original(*args, **kwargs)
         call = watcher.begin("save", model, path.suffix)
         with watcher.aside():
             if model is not None:

@@ -143,6 +143,10 @@ class Observations:
         report = self.at(site)
         return report.first_difference is not None and not report.random
 
+    def is_unexplained(self, site: Site) -> bool:
+        gap = self.at(site).first_difference
+        return gap is not None and gap.detail is None
+
     def differs_in(self, *stages: Stage) -> bool:
         """Whether a site of these stages has differed, if only by its random numbers."""
         return any(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gpu_matrix.cell.replay import replicas
 from gpu_matrix.cell.replay.layer_calls import LayerCalls
 from gpu_matrix.cell.replay.sites import Activity, Site, Stage
 from gpu_matrix.cell.replay.state import Touched
@@ -154,8 +155,7 @@ class Trace:
         """Probe a value that no gradient flows through."""
         if not (is_plain(tensor) and self.place and self.is_current()):
             return tensor
-        if replica := execution.replica_number():
-            site.key += f" in replica {replica}"
+        site.key += replicas.suffix(execution.replica_number())
         return self.place(self, site, tensor)
 
     def intercept(self, site: Site, tensor: Any, scope: str) -> Any:
@@ -176,16 +176,13 @@ class Trace:
         self._readers[id(result)] = (result, readers)
         return result
 
-    def intercept_all(self, site: Site, structure: Any, scope: str) -> Any:
-        """Probe each tensor in `structure` that is not the result of a probe already.
-
-        A layer that hands its input on is probed all the same, as it may act on the other side.
-        """
+    def intercept_all(self, site: Site, structure: Any, scope: str, again: bool = False) -> Any:
+        """Probe each tensor in `structure`. One that a probe has made is probed only `again`."""
         leaves = tf.nest.flatten(structure)
         tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, tf.Tensor)}
         replaced = {}
         for position, (identity, tensor) in enumerate(tensors.items()):
-            if is_plain(tensor) and (site.self_contained or not self.has_probed(tensor)):
+            if is_plain(tensor) and (again or not self.has_probed(tensor)):
                 label = site.label + (f" [{position}]" if len(tensors) > 1 else "")
                 one = replace(site, key=f"{site.key} {position}", label=label)
                 replaced[identity] = self.intercept(one, tensor, scope)

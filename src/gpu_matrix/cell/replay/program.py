@@ -8,6 +8,8 @@ import gc
 import os
 import sys
 import threading
+import time
+import traceback
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -16,7 +18,7 @@ import wrapt
 
 from gpu_matrix.cell import seeds
 from gpu_matrix.cell.replay.channel import END, Channel
-from gpu_matrix.cell.reports import Reporter
+from gpu_matrix.cell.reports import Reporter, described
 from gpu_matrix.cell.script.running import crash, run_script
 from gpu_matrix.protocol import SPEC_VARIABLE, Ending, Outcome, Report, Request, read_spec
 
@@ -35,7 +37,7 @@ class Program:
         self._cell = read_spec() if SPEC_VARIABLE in os.environ else None
         self._patches = ExitStack()
         self._watcher: Watcher | None = None
-        self._is_starting = False
+        self._is_starting, self._started = False, time.monotonic()
 
     def run(self) -> NoReturn:
         # Importing TensorFlow makes about a million objects that all stay. Searching them for
@@ -51,10 +53,9 @@ class Program:
             self._refuse_other_backends()
         if self._watcher is None:
             self._end_unwatched(ending)
-        if ending.outcome is Outcome.CRASHED:
+        if ending.outcome is not Outcome.ENDED:
             self._watcher.side.end(ending)
-        self._watcher.guarded(self._watcher.close_eager_step)()
-        self._watcher.side.finish()
+        self._watcher.end()
 
     def _run_workload(self) -> Ending:
         from gpu_matrix.cell.training import run_for_replay
@@ -77,13 +78,32 @@ class Program:
             return
         self._is_starting = True
         self._refuse_other_backends()
-        from gpu_matrix.cell.replay.watching import start_watching
-
-        self._watcher = start_watching(
-            self._request, self._cell, self._folder, self._channel, self._report, self._patches
-        )
+        try:
+            self._place_hooks()
+        except Exception as error:  # It must not pass for an error of the program's import.
+            traceback.print_exception(error)
+            text = f"gpu-matrix itself failed, with {described(error)}"
+            self._end_unwatched(Ending(Outcome.FAILED, text=text))
         gc.freeze()
         gc.set_threshold(*_USUAL_THRESHOLDS)
+
+    def _place_hooks(self) -> None:
+        from gpu_matrix.cell.early_releases import add_later_names
+
+        add_later_names()
+        request, folder, report = self._request, self._folder, self._report
+        if request.timed:
+            from gpu_matrix.cell.replay.turns import TimingHooks, Turns
+
+            TimingHooks(
+                request, Turns(request, folder, report, self._started), report, self._patches
+            )
+        else:
+            from gpu_matrix.cell.replay.watching import start_watching
+
+            self._watcher = start_watching(
+                request, self._cell, folder, self._channel, report, self._patches
+            )
 
     def _refuse_other_backends(self) -> None:
         if (backend := os.environ.get("KERAS_BACKEND") or "tensorflow") != "tensorflow":
@@ -93,6 +113,7 @@ class Program:
     def _end_unwatched(self, ending: Ending) -> NoReturn:
         """The process stays until the host ends it, since a pipe that nobody holds is emptied."""
         self._report(Report(ending=ending))
-        self._channel.send({"kind": END, "outcome": ending.outcome})
+        if not self._request.timed:
+            self._channel.send({"kind": END, "outcome": ending.outcome})
         threading.Event().wait()
         raise AssertionError

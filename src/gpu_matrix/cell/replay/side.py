@@ -62,6 +62,7 @@ class Call:
     observations: Observations = field(default_factory=Observations)
     data: dict[str, RowComparison] = field(default_factory=dict)  # by the name of the data
     samples: dict[Activity, Sample] = field(default_factory=dict)
+    trains: bool = False
     has_changed: bool = False  # The follower has told of a difference that is not random.
     row_bytes: int = 0  # the activations and gradients of one row in the latest step
 
@@ -88,8 +89,7 @@ class Side:
         """The event of a call. A loop of the program's own that uses up the budget ends here."""
         self.before_a_call()
         where = frames.where()
-        key = kind, where, subject
-        call = self.calls.setdefault(key, Call(len(self.calls) + 1, kind, where))
+        call = self.call_at(kind, where, subject)
         if self.leads and self.budget.is_spent_at(f"{kind} {where}"):
             needs_updates = call.steps and not call.updates.are_enough
             if not needs_updates:
@@ -97,6 +97,9 @@ class Side:
         self.event("runs a step of its own" if kind == OWN_CODE else f"calls {kind}", where=where)
         call.count += 1
         return call
+
+    def call_at(self, kind: str, where: str | None, subject: Hashable) -> Call:
+        return self.calls.setdefault((kind, where, subject), Call(len(self.calls) + 1, kind, where))
 
     def event(self, kind: str, **facts: Any) -> Message:
         """Both sides get the leader's facts. `kind` completes the sentence "The side ..."."""
@@ -151,7 +154,12 @@ class Side:
             comparison = call.observations.report(call.steps)
             self.report(
                 Report(
-                    call=CallReport(**asdict(call.progress), comparison=comparison, saved=call.file)
+                    call=CallReport(
+                        **asdict(call.progress),
+                        comparison=comparison,
+                        saved=call.file,
+                        trains=call.trains,
+                    )
                 )
             )
 

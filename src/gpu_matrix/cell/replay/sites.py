@@ -63,5 +63,7 @@ class Site:
     self_contained: bool = False  # the output of a layer with no probe inside it
     sparse: bool = False  # a gradient that the optimizer gets as slices
     of_weight: bool = False  # a weight's gradient, which is a sum over the whole batch
+    is_differentiated: bool = False  # a loss whose gradient the step takes
+    is_a_result: bool = False  # a value that the step hands to the program
     masked: bool = False  # the output of a layer that was given a mask
     inputs: list["Site"] = field(default_factory=list)  # what the layer read to make this output

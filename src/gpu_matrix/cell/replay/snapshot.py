@@ -71,5 +71,19 @@ def assign(variable: tf.Variable, value: np.ndarray) -> list[tuple[tf.Tensor, tf
     return written
 
 
+def for_the_replicas(variable: tf.Variable, theirs: np.ndarray, ours: np.ndarray) -> np.ndarray:
+    """If the leader has rows for another number of replicas, each of ours gets their mean."""
+    rank = variable.shape.rank
+    has_rows = variable.synchronization == tf.VariableSynchronization.ON_READ
+    if (
+        not has_rows
+        or theirs.size == ours.size
+        or theirs.shape[theirs.ndim - rank :] != tuple(variable.shape)
+    ):
+        return theirs
+    mean = theirs.reshape(-1, *variable.shape).mean(axis=0).astype(ours.dtype)
+    return np.broadcast_to(mean, ours.shape).copy()
+
+
 def _has_rows(variable: tf.Variable, handles: list[tf.Tensor]) -> bool:
     return len(handles) > 1 and variable.synchronization == tf.VariableSynchronization.ON_READ

@@ -19,7 +19,7 @@ from gpu_matrix.cell.replay.channel import Message
 from gpu_matrix.cell.replay.observations import Pair
 from gpu_matrix.cell.replay.side import Call, Side
 from gpu_matrix.cell.replay.sites import Site, Stage
-from gpu_matrix.cell.replay.snapshot import Snapshot
+from gpu_matrix.cell.replay.snapshot import Snapshot, for_the_replicas
 from multi_gpu.compat import models
 from multi_gpu.compat.types import Layer, Optimizer, Weight
 
@@ -142,7 +142,7 @@ class State:
             a, b = map(initial.first_entries, (theirs, ours))
             is_weight = entry.variable.dtype.is_floating and not entry.facts.by_name_only
             if is_weight and not is_loaded and a.shape == b.shape:
-                if is_new and not (drew_alike and initializers.is_in_digest(entry.variable)):
+                if is_new and not (drew_alike and initializers.has_set(entry.variable, a, b)):
                     if not initial.only_rounds(a, b):
                         drawn.append((entry, Pair(initializers.site(entry), 0, a, b)))
                     continue
@@ -165,11 +165,17 @@ class State:
         return changed
 
     def exchange(
-        self, inventory: Inventory, snapshot: Snapshot, sends_all: bool, with_new_slots: bool
+        self,
+        inventory: Inventory,
+        snapshot: Snapshot,
+        sends_all: bool,
+        with_new_slots: bool,
+        is_known: bool = False,
     ) -> Iterator[tuple[VariableEntry, np.ndarray, np.ndarray, bool]]:
         """The follower gets each variable that differed, both values, and whether it is new.
 
-        An optimizer's first state is part of its rule, so each side starts from its own.
+        An optimizer's first state is part of its rule, so each side starts from its own. With
+        `is_known`, the leader's values have been received already.
         """
         slots = {id(entry) for entry in inventory.slots if not entry.facts.by_name_only}
         entries = {
@@ -180,9 +186,10 @@ class State:
         if self._side.leads:
             self._side.channel.send_arrays(self._changes(entries, snapshot, sends_all))
             return
-        for key, theirs in self._their_values(entries):
+        for key, theirs in self._their_values(entries, is_known):
             entry = entries[key]
             ours, is_new = snapshot.value(entry.variable), id(entry.variable) not in self._agreed
+            theirs = for_the_replicas(entry.variable, theirs, ours)
             if not _is_equal(theirs, ours):
                 yield entry, theirs, ours, is_new
                 if theirs.size == ours.size:
@@ -198,10 +205,12 @@ class State:
             if sends_all or agreed is None or not _is_equal(agreed, value):
                 yield key, value
 
-    def _their_values(self, entries: dict[str, VariableEntry]) -> Iterator[tuple[str, np.ndarray]]:
+    def _their_values(
+        self, entries: dict[str, VariableEntry], is_known: bool
+    ) -> Iterator[tuple[str, np.ndarray]]:
         """What the leader does not send still has its agreed value."""
         unsent = dict(entries)
-        for key, value in self._side.channel.receive_arrays():
+        for key, value in () if is_known else self._side.channel.receive_arrays():
             if unsent.pop(key, None):
                 yield key, value
         for key, entry in unsent.items():

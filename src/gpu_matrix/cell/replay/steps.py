@@ -3,7 +3,7 @@
 The messages of a step are its event, the probed values, the variables before it, and those after.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpu_matrix.cell.inventory import PROGRAM, UNPAIRED, VariableEntry
-from gpu_matrix.cell.replay import examining, rounding
+from gpu_matrix.cell.replay import examining, replicas, rounding
 from gpu_matrix.cell.replay.channel import Message
 from gpu_matrix.cell.replay.observations import REDRAWS, Pair
 from gpu_matrix.cell.replay.probes import Trace
@@ -25,6 +25,7 @@ from multi_gpu.compat import backing_variable, execution, keras
 from multi_gpu_rounding import FLOAT32_EPSILON
 
 STEP = "takes a step"
+_IN_A_STEP = (Stage.LAYER, Stage.LOSS, Stage.GRADIENT, Stage.UPDATE, Stage.STATE)
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Step:
         self._random = np.random.default_rng(self._call.steps)
         self._reruns = 0
         self._variables: dict[str, VariableEntry] = {}
+        self._sent: Values = {}  # the leader's values, as its own replicas have them
 
     def _run(self, offers: Values, redraws: bool) -> Values:
         raise NotImplementedError
@@ -118,7 +120,7 @@ class Step:
                 for at, result in enumerate(tf.nest.flatten(metric.result())):
                     key, name = f"metric {number} {at}", f"metric {metric.name}"
                     self.sites[key] = Site(key, Stage.METRIC, f"result of {name}", [name])
-                    self.sites[key].others = self.loss_makers
+                    self.sites[key].others, self.sites[key].is_a_result = self.loss_makers, True
                     values[key] = execution.view(tf.convert_to_tensor(result))
         return values
 
@@ -154,31 +156,51 @@ class Step:
         """The follower calls this before the step runs."""
         self.header = self._side.event(STEP)
         if "error" not in self.header:
-            self.theirs = dict(self._side.channel.receive_arrays())
+            self.theirs = self._sent = dict(self._side.channel.receive_arrays())
+
+    @property
+    def may_work_otherwise(self) -> bool:
+        """Such a step first runs without the leader's values, which may not fit its own."""
+        return self._side.request.may_work_otherwise
 
     def agree_before(self) -> bool:
         inventory, maker = self.paired.inventory, self.setting.between_steps
         return self._state.agree_on(self._call, inventory, self.start, self.header, maker)
 
     def follow(self, ours: Values) -> None:
-        """The step has run, from the leader's variables and with the leader's values offered."""
+        """The step has run from the leader's variables and on the leader's data."""
         observations = self._call.observations
-        self._epsilon_of_both = epsilon = max(self.header["epsilon"], self._epsilon())
-        pairs = [
-            Pair(site, self._number, theirs, ours[key], epsilon)
-            for key, site in self.sites.items()
-            if (theirs := self._their_value(site, ours[key])) is not None
-        ]
+        self._epsilon_of_both = max(self.header["epsilon"], self._epsilon())
+        end = Snapshot(self.start.handles)
+        variables: Iterable[Pair] = self._variable_pairs(end)
+        self._take_up(ours)
+        pairs = self._pairs(ours)
         observations.keep_order([pair.site for pair in pairs])
         self.compare_inputs([pair for pair in pairs if pair.site.stage is Stage.BATCH])
+        if self.may_work_otherwise and self.can_run_again:
+            is_regrouped = self._has_other_replicas(ours)
+            results = [pair for pair in pairs if self._is_a_result(pair.site, is_regrouped)]
+            if self._ends_alike([*results, *variables]):
+                pairs, variables = [], []
+            else:
+                ours |= self._run_with_offers(ours)
+                end = Snapshot(self.start.handles)
+                pairs, variables = self._pairs(ours), self._variable_pairs(end, is_known=True)
         pairs = [pair for pair in pairs if pair.site.stage is not Stage.BATCH]
         is_far = {id(pair): not observations.settle(pair) for pair in pairs}
-        end = Snapshot(self.start.handles)
-        changed = [pair for pair in self._variable_pairs(end) if not observations.settle(pair)]
+        changed = [pair for pair in variables if not observations.settle(pair)]
         suspects = [pair for pair in pairs if is_far[id(pair)]] + changed
         always_new = self._examine(suspects, pairs + changed, end)
         for site in (pair.site for pair in suspects):
-            if site.masked != (site.key in self.header["masked"]):
+            if self._has_other_replicas(ours):
+                is_told = observations.is_known_to_differ(site) and observations.is_unexplained(
+                    site
+                )
+                if is_told and (
+                    why := replicas.why_it_differs(site, self.theirs, ours, self.sites)
+                ):
+                    observations.explain(site, why)
+            elif site.masked != (site.key in self.header["masked"]):
                 observations.explain(site, "gives the layer a mask", "b" if site.masked else "a")
         if self.header["waits"]:
             self._ask_the_leader(always_new)
@@ -186,6 +208,61 @@ class Step:
         self._keep_sample(ours)
         self._count()
         self._side.keep_host_informed(self._call)
+
+    def _pairs(self, ours: Values) -> list[Pair]:
+        return [
+            Pair(site, self._number, theirs, ours[key], self._epsilon_of_both)
+            for key, site in self.sites.items()
+            if (theirs := self._their_value(site, ours[key])) is not None
+        ]
+
+    def _has_other_replicas(self, ours: Mapping[str, object]) -> bool:
+        return self.may_work_otherwise and replicas.count(self._sent) != replicas.count(ours)
+
+    def _take_up(self, ours: Values, rows_only: bool = False) -> None:
+        """Give the leader's values the layout of `ours`."""
+        is_other = self._has_other_replicas(ours)
+        self.theirs = (
+            replicas.regroup(self._sent, ours, self.sites, rows_only) if is_other else self._sent
+        )
+
+    @property
+    def their_data(self) -> Values:
+        """Those of the leader's values that the step has not computed itself."""
+        data = (key for key, site in self.sites.items() if site.stage is Stage.BATCH)
+        return {key: self.theirs[key] for key in data if key in self.theirs}
+
+    def _is_a_result(self, site: Site, is_regrouped: bool) -> bool:
+        """Whether the value counts however the step has reached it."""
+        if site.is_a_result or site.stage is Stage.BATCH:
+            return site.is_a_result
+        if self.touched.optimizers:  # A small rate could hide another gradient in the update.
+            return site.of_weight and not is_regrouped
+        return site.owner is None or any(site.owner is each for each in self.touched.roots)
+
+    def _ends_alike(self, results: Sequence[Pair]) -> bool:
+        """Whether the step's own way has led to the leader's variables and results."""
+        observations = self._call.observations
+        if not all(pair.fits for pair in results):
+            return False
+        far = [pair for pair in results if not pair.is_near(pair.theirs, pair.ours)]
+        # Other random numbers, or a change that is known, are no rounding.
+        if far and (self.has_kernel_streams or observations.differs_in(*_IN_A_STEP)):
+            return False
+        theirs, self.theirs = self.theirs, self.their_data
+        is_alike = not examining.beyond_rounding(self, far, observations)
+        self.theirs = theirs
+        for pair in results if is_alike else ():
+            observations.rounds(pair)
+        return is_alike
+
+    def _run_with_offers(self, ours: Values) -> Values:
+        """A sum's parts are known only once the step has run with the leader's rows."""
+        if self._has_other_replicas(ours):
+            self._take_up(ours, rows_only=True)
+            ours = ours | self.run_again(ours.keys() - self.their_data.keys())
+            self._take_up(ours)
+        return self.run_again(ours.keys() - self.their_data.keys())
 
     def compare_inputs(self, pairs: Sequence[Pair]) -> None:
         if pairs:
@@ -231,9 +308,9 @@ class Step:
         is_penalty = site.stage is Stage.LOSS and site.owner is not None
         return self.theirs.get(site.key, np.zeros_like(ours) if is_penalty else None)
 
-    def _variable_pairs(self, end: Snapshot) -> Iterator[Pair]:
+    def _variable_pairs(self, end: Snapshot, is_known: bool = False) -> Iterator[Pair]:
         inventory = self.paired.inventory
-        for entry, theirs, ours, _ in self._state.exchange(inventory, end, False, True):
+        for entry, theirs, ours, _ in self._state.exchange(inventory, end, False, True, is_known):
             site = self._variable_site(entry)
             self._variables[site.key] = entry
             before = self.start.value(entry.variable)
@@ -284,7 +361,7 @@ class Step:
         """The leader repeats the follower's reruns, so that their random ops stay in step."""
         asked = self._side.answer()
         self._call.has_changed = asked["has_changed"]
-        steady = asked["keys"] if self.can_run_again else []
+        steady = [key for key in asked["keys"] if key in values and self.can_run_again]
         reruns = max(asked["reruns"] if self.has_kernel_streams else 0, REDRAWS if steady else 0)
         for _ in range(reruns if self.draws and self.can_run_again else 0):
             again = self.run_again(steady, reseed=True)
@@ -313,7 +390,7 @@ class Step:
                 observations.unpaired[Unpaired(side, f"has the layers {', '.join(names[:5])}")] = (
                     None
                 )
-            logs = (ours, self.theirs)[has].keys() - (ours, self.theirs)[lacks].keys()
+            logs = (ours, self._sent)[has].keys() - (ours, self._sent)[lacks].keys()
             if names := sorted(key.partition(": log ")[2] for key in logs if ": log " in key):
                 observations.unpaired[Unpaired(side, f"logs {', '.join(names)}")] = None
 
@@ -336,6 +413,7 @@ class Step:
         call.steps_by_activity[self.setting.activity] += 1
         if self.setting.is_counted:
             call.steps += 1
+            call.trains |= bool(self.touched.optimizers)
             if self._side.leads:
                 call.updates.note(self.touched.optimizers)
 

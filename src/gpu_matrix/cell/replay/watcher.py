@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import tensorflow as tf
@@ -16,6 +16,7 @@ from gpu_matrix.cell.inventory import PROGRAM
 from gpu_matrix.cell.replay.eager_step import EagerStep
 from gpu_matrix.cell.replay.graph_step import TRACE_ATTRIBUTE, Graph, GraphStep
 from gpu_matrix.cell.replay.probes import GraphProbe, Trace, handles_for_a_run
+from gpu_matrix.cell.replay.reordering import Order
 from gpu_matrix.cell.replay.rows import Randomness
 from gpu_matrix.cell.replay.side import Call, Side
 from gpu_matrix.cell.replay.sites import Activity, Site, Stage
@@ -37,7 +38,8 @@ class _Position(threading.local):
 class Watcher:
     def __init__(self, side: Side, patches: ExitStack) -> None:
         self.side, self.state, self.patches = side, State(side), patches
-        self.position = _Position()
+        self.position, self.order = _Position(), Order(side, self.state)
+        self._has_asked = False  # whether the next call runs alone
         self.stepping: Setting | None = None  # It is set while one of Keras's loops takes a step.
         self.eager: EagerStep | None = None
         self.keras_has_drawn = False  # Keras has drawn random numbers that no probe has seen.
@@ -112,9 +114,24 @@ class Watcher:
 
     def begin(self, kind: str, model: Layer | None = None, variant: Hashable = None) -> Call:
         """The event of a call. The calls on one model from one line are counted together."""
-        self.close_eager_step()
+        if not self._has_asked:
+            self.runs_alone(kind)
+        self._has_asked = False
         subject = model is not None and self._model_numbers.setdefault(model, object())
         return self.side.begin(kind, (subject, variant))
+
+    def runs_alone(self, kind: str) -> bool:
+        """Whether the other side makes no such call here. If it does, `begin` must follow."""
+        self.close_eager_step()
+        self._has_asked = not self.order.is_alone(kind)
+        return not self._has_asked
+
+    def end(self) -> NoReturn:
+        """The program has run to its end."""
+        self.guarded(self.close_eager_step)()
+        with self.muted():
+            self.guarded(self.order.compare)()
+        self.side.finish()
 
     def close_eager_step(self, outputs: Any = None) -> None:
         step, self.eager = self.eager, None
@@ -181,6 +198,7 @@ class Watcher:
         function: Any,
         tensor_inputs: Sequence[tf.Tensor],
         captured_inputs: Sequence[tf.Tensor],
+        cancellation_manager: Any = None,  # Releases before 2.14 pass this, and Keras sets none.
     ) -> Any:
         def run(inputs: Sequence[tf.Tensor]) -> Any:
             is_run = tf.executing_eagerly()

@@ -11,9 +11,9 @@ from unittest import mock
 
 import tensorflow as tf
 
-from gpu_matrix.cell import frames, seeds
+from gpu_matrix.cell import devices, frames, seeds
 from gpu_matrix.cell.script.running import run_script
-from gpu_matrix.protocol import CellError, Outcome, ScriptSpec
+from gpu_matrix.protocol import CellError, CellSpec, Outcome, ScriptSpec
 from multi_gpu import unwrap
 from multi_gpu.compat import keras, scripts
 from multi_gpu.compat.types import Callback
@@ -34,7 +34,7 @@ class _Abort(BaseException):
     """Carries an error of the cell's past the script's own handlers."""
 
 
-def run_with_fits(spec: ScriptSpec, seed: int, on_fit: Callable[[FitCall], Any]) -> list[str]:
+def run_with_fits(spec: ScriptSpec, cell: CellSpec, on_fit: Callable[[FitCall], Any]) -> list[str]:
     """`on_fit` trains in place of each `fit`, and gives its history. The result has remarks."""
     original = keras.Model.fit
     notes: list[str] = []
@@ -58,10 +58,10 @@ def run_with_fits(spec: ScriptSpec, seed: int, on_fit: Callable[[FitCall], Any])
 
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(keras.Model, "fit", fit))
-        patches.enter_context(scripts.devices_left_alone(notes.append))
+        devices.impose(cell.gpus, cell.workers == 1, notes.append, patches)
         scripts.watch_other_keras(refuse, patches)
-        seeds.seed_python(seed, patches)
-        seeds.seed_keras(seed, patches)
+        seeds.seed_python(cell.seed, patches)
+        seeds.seed_keras(cell.seed, patches)
         try:
             ending = run_script(spec)
         except _Abort as abort:
@@ -69,7 +69,7 @@ def run_with_fits(spec: ScriptSpec, seed: int, on_fit: Callable[[FitCall], Any])
         finally:
             for module in frames.own_modules():  # Another run imports its own.
                 if module.__name__ != "__main__":
-                    del sys.modules[module.__name__]
+                    sys.modules.pop(module.__name__, None)
     if scripts.asked_too_late_for_legacy():
         raise CellError(f"The script asks for tf-keras. {_ADVICE}")
     if ending.outcome is Outcome.CRASHED:

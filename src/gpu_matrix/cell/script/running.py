@@ -1,7 +1,12 @@
-"""Runs a script as `python SCRIPT ARGUMENTS` would. This module does not import TensorFlow."""
+"""Runs a program as its user would start it. This module does not import TensorFlow."""
 
+import importlib.util
+import pkgutil
+import runpy
 import sys
 import traceback
+from importlib import metadata
+from pathlib import Path
 from types import ModuleType
 
 from gpu_matrix.cell import frames
@@ -13,14 +18,34 @@ from gpu_matrix.sandbox import inside
 def run_script(spec: ScriptSpec) -> Ending:
     """The process stays among the script's files and modules afterwards."""
     script = inside.enter(spec)
+    frames.name_files_from(Path.cwd() if spec.module or spec.command else script.parent)
     module = sys.modules["__main__"] = ModuleType("__main__")
-    module.__file__ = str(script)
     try:
-        exec(compile(script.read_bytes(), script, "exec"), vars(module))
+        if spec.cells is not None:
+            from gpu_matrix.cell.script.notebook import run_cells
+
+            run_cells(script, spec.cells, module)
+        elif spec.command:
+            installed = metadata.entry_points(group="console_scripts", name=spec.entry)
+            if ":" not in (entry := next((each.value for each in installed), spec.entry)):
+                return Ending(Outcome.REFUSED, text="The project has no such command.")
+            sys.exit(pkgutil.resolve_name(entry)())
+        elif spec.module:
+            if not (spec.path or _is_installed(spec.module)):
+                return Ending(Outcome.REFUSED, text="There is no such module.")
+            runpy.run_module(spec.module, run_name="__main__", alter_sys=True)
+        else:
+            module.__file__ = str(script)
+            exec(compile(script.read_bytes(), script, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         if not isinstance(error, SystemExit) or error.code not in (0, None):
             return crash(error)
     return Ending(Outcome.ENDED)
+
+
+def _is_installed(module: str) -> bool:
+    parent = module.rpartition(".")[0]
+    return (not parent or _is_installed(parent)) and bool(importlib.util.find_spec(module))
 
 
 def crash(error: BaseException) -> Ending:

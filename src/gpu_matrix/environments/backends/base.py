@@ -18,12 +18,12 @@ from gpu_matrix.environments.installers import NO_SPACE, read_tail
 from gpu_matrix.environments.locks import Software
 from gpu_matrix.environments.status import BackendName, Status
 from gpu_matrix.errors import DiskFullError, EngineLostError, HostError
+from gpu_matrix.protocol import NEARLY_FULL_BYTES
 from gpu_matrix.sandbox.inside import HiddenValues
 from gpu_matrix.sandbox.plan import FAILURE_CODE, FAILURE_MARK, PLAN_VARIABLE, Plan
 
 SANDBOX_ARGUMENTS = ("-P", "-m", "gpu_matrix.sandbox")
 _POLL_SECONDS = 0.1
-_NEARLY_FULL_BYTES = 2**16
 
 
 class Mount(NamedTuple):
@@ -46,7 +46,8 @@ class Sandbox:
 
     def launch(self, job: "Job", **of_the_backend: Any) -> dict[str, str]:
         """The variable that tells `python -m gpu_matrix.sandbox` what to do."""
-        hidden = [name for name in self.plan.hidden if name not in job.variables]
+        values = {**self.variables, **job.variables}
+        hidden = [name for name in self.plan.hidden if values[name] == self.variables[name]]
         return {PLAN_VARIABLE: replace(self.plan, hidden=hidden, **of_the_backend).to_json()}
 
 
@@ -202,7 +203,7 @@ def _explain_exit(job: Job, end: Exit) -> tuple[Status, str]:
     if end.out_of_memory:
         limit = f" at its limit of {job.memory_bytes / 2**20:.0f} MiB" if job.memory_bytes else ""
         return Status.OUT_OF_MEMORY, f"it was killed for lack of memory{limit}"
-    if NO_SPACE in tail.lower() or shutil.disk_usage(_fullest(job)).free < _NEARLY_FULL_BYTES:
+    if NO_SPACE in tail.lower() or shutil.disk_usage(_fullest(job)).free < NEARLY_FULL_BYTES:
         return Status.DISK_FULL, f"no space was left on the disk of {_fullest(job)}"
     if job.sandbox and end.code == FAILURE_CODE and FAILURE_MARK in tail:
         raise HostError(FAILURE_MARK + tail.rpartition(FAILURE_MARK)[2].strip())

@@ -118,6 +118,17 @@ class Engine:
     def has_image(self, tag: str) -> bool:
         return self.image_id(tag) is not None
 
+    def images(self, repository: str) -> list[tuple[str, int]]:
+        """Each tag with its image's size, the newest first, so that a layer precedes its base."""
+        with self._translated():
+            found = sorted(self._api.images(), key=lambda image: -image["Created"])
+        tags = ((tag, image["Size"]) for image in found for tag in image["RepoTags"] or ())
+        return [each for each in tags if each[0].rpartition("/")[2].startswith(f"{repository}:")]
+
+    def remove_image(self, tag: str) -> None:
+        with self._translated(), suppress(NotFound):
+            self._api.remove_image(tag)
+
     def pull(self, tag: str) -> None:
         with self._translated():
             for event in self._api.pull(tag, stream=True, decode=True):

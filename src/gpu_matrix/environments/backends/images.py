@@ -77,6 +77,7 @@ def ensure_image(engine: Engine, base: str, software: Software, scratch: Path, l
     inputs = assets.digest([assets.DOCKERFILE, engine.image_id(base), locks.entries(lock)])[:12]
     tag = f"gpu-matrix:{software.name}-{inputs}"
     with FileLock(assets.cache_dir() / "images" / f"{inputs}.lock"):
+        (assets.cache_dir() / "images" / f"{inputs}.used").touch()
         if not engine.has_image(tag):
             with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as context:
                 _fill_context(Path(context), software, lock, added, log)

@@ -53,6 +53,7 @@ class VenvBackend:
                 pythons.make_venv(software.python, folder, log)
                 locks.install(lock, folder, log)
                 ready.touch()
+            os.utime(folder)  # `gpu-matrix cache` reads this as its last use.
         return f"venv:{name}"
 
     def locate(self, mount: Mount) -> str:

@@ -7,7 +7,7 @@ from itertools import product
 from math import prod
 from pathlib import Path
 
-from gpu_matrix.environments import releases
+from gpu_matrix.environments import programs, releases
 from gpu_matrix.environments.releases import Environment
 from gpu_matrix.matrix.cells import BUILTIN_WORKLOAD, DEFAULT_PROFILE, Cell, Profile, Workload
 from gpu_matrix.matrix.file import schema
@@ -135,10 +135,14 @@ def _workloads(entries: Sequence[schema.WorkloadEntry], folder: Path) -> dict[st
 def _workload(entry: schema.WorkloadEntry, folder: Path, location: Location) -> Workload:
     requirements = tuple(entry.requirements)
     file = _path(folder, entry.file, location) if entry.file else None
-    script = _path(folder, entry.script, location) if entry.script else None
+    script: Path | str | None = entry.script
+    if entry.script and not programs.is_no_file(entry.script, folder):
+        script = _path(folder, entry.script, location)
+    requirements += programs.packages_for(str(script))
     if not (file or script or entry.module):
         return Workload(requirements=requirements)
-    stem = path.stem if (path := file or script) else str(entry.module).rpartition(".")[2]
+    source = file or script or str(entry.module)
+    stem = source.stem if isinstance(source, Path) else re.split("[. ]", source)[-1]
     return Workload(
         name=entry.name or re.sub(r"[^A-Za-z0-9_]+", "-", stem)[:40].strip("-_") or "model",
         file=file,

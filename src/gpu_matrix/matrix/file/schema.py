@@ -203,7 +203,7 @@ class WorkloadEntry(Overrides):
     module: values.DottedName | None = None
     """A module with the function."""
     script: str | None = None
-    """A training script, which needs no edit."""
+    """A program that needs no edit: a script, a notebook, -m MODULE or a project's command."""
     args: values.Arguments = []
     """The script's arguments."""
     network: bool = False
@@ -275,7 +275,7 @@ class AcceptEntry(Section):
     workload: str | None = None
     """The workload's name. By default, every one."""
     between: Axis[str] | None = None
-    """Two rows, or a row and wrapper. By default, every pair."""
+    """Two rows, or a row and wrapper or strategy. By default, every pair."""
     cause: str | None = None
     """The cause, as the check names it."""
     at: Listed[str] = []
@@ -292,7 +292,7 @@ class AcceptEntry(Section):
         if self.check == "computation" and not self.cause:
             raise ValueError("give the `cause`, as the failed check prints it.")
         if self.between and len(self.between) != 2:
-            raise ValueError("`between` names two rows, or a row and `wrapper`.")
+            raise ValueError("`between` names two rows, or a row and `wrapper` or `strategy`.")
         return self
 
 

@@ -47,7 +47,10 @@ def replay_cells(
         roles = zip((a, b), ("leader", "follower"), strict=True)
         jobs = [job_for(host, cell, folder / f"{role}.log", gpus) for cell, role in roles]
         request = Request("", limits=limits, script=script.spec if script else None)
-        found = yield from replay(host.backend, jobs, request)
+        request = replace(request, other_devices=a.gpus != b.gpus and script is not None)
+        # On several workers, the wrapper takes the place of a script's strategy.
+        requests = [replace(request, keeps_strategy=cell.workers == 1) for cell in (a, b)]
+        found = yield from replay(host.backend, jobs, requests)
     why = _why_it_stopped(found, (a, b), jobs)
     parts = [found.calls[number].comparison for number in sorted(found.calls)]
     explanation = diagnose(a.id, b.id, parts, *found.packages)

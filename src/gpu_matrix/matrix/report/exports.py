@@ -8,6 +8,7 @@ from statistics import stdev
 import junitparser
 
 from gpu_matrix.environments.status import Status
+from gpu_matrix.markup import junit_document, junit_result
 from gpu_matrix.matrix.records import Summary
 from gpu_matrix.matrix.report import layout, text
 
@@ -25,13 +26,11 @@ def junit(summary: Summary) -> str:
 
     verdict = junitparser.TestCase("verdict", "gpu-matrix", 0)
     if summary.verdict == "fail":
-        verdict.result = [_result(junitparser.Failure, summary.reasons or ["the verdict is fail"])]
+        verdict.result = [
+            junit_result(junitparser.Failure, summary.reasons or ["the verdict is fail"])
+        ]
     suite.add_testcases([verdict, *map(_test_case, layout.entries(summary))])
-
-    document = junitparser.JUnitXml("gpu-matrix")
-    document.add_testsuite(suite)
-    document.update_statistics()
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{document.tostring().decode()}\n'
+    return junit_document(suite)
 
 
 def _test_case(entry: layout.Entry) -> junitparser.TestCase:
@@ -40,22 +39,14 @@ def _test_case(entry: layout.Entry) -> junitparser.TestCase:
     case = junitparser.TestCase(cell.id, group, cell.seconds or 0)
     messages = entry.failures or [cell.reason or text.status(cell)]
     if entry.outcome == "skip":
-        case.result = [_result(junitparser.Skipped, messages)]
+        case.result = [junit_result(junitparser.Skipped, messages)]
     elif entry.outcome == "fail":
         ran = cell.status in (Status.PASSED, Status.FAILED)
         failed_tests = cell.tests.failures if cell.tests else []
         kind = junitparser.Failure if ran else junitparser.Error
-        case.result = [_result(kind, [*messages, *failed_tests])]
+        case.result = [junit_result(kind, [*messages, *failed_tests])]
     case.system_out = f"Reproduce with: {cell.reproduce}"
     return case
-
-
-def _result(
-    kind: type[junitparser.junitparser.FinalResult], messages: list[str]
-) -> junitparser.junitparser.FinalResult:
-    result = kind(messages[0].partition("\n")[0])
-    result.text = "\n".join(messages)
-    return result
 
 
 def csv_table(summary: Summary) -> str:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from gpu_matrix.environments.status import Status
 from gpu_matrix.matrix.records import CellResult, Finding, Summary
 from gpu_matrix.matrix.report import text
-from gpu_matrix.matrix.verdict import accepting
+from gpu_matrix.replay import accepting
 
 Outcome = Literal["pass", "fail", "skip"]
 

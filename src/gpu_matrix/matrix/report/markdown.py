@@ -1,29 +1,14 @@
 """The job summary, in GitHub's and GitLab's Markdown."""
 
-import re
 from collections.abc import Iterable
 
+from gpu_matrix.markup import escape
 from gpu_matrix.matrix.records import Summary
 from gpu_matrix.matrix.report import layout, text
 
 # GitHub drops a job summary of more than 1 MiB.
 _MOST_REASONS = 50
 _MOST_ROWS = 2000
-_LONGEST_TEXT = 600
-
-# This matches markup, and what GitHub turns into a link, a mention, an emoji or a formula.
-_ACTIVE = re.compile(
-    r"[\\`*_~\[\]|#$@!]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= |$)", re.IGNORECASE
-)
-_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-
-
-def escape(value: str) -> str:
-    """One line that renders as `value`, also inside a table."""
-    line = " ".join(value.split())
-    if len(line) > _LONGEST_TEXT:
-        line = f"{line[:_LONGEST_TEXT]}..."
-    return _ACTIVE.sub(lambda found: f"\\{found[0]}", line.translate(_ENTITIES))
 
 
 def render(summary: Summary) -> str:

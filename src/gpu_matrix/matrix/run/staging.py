@@ -1,12 +1,14 @@
 """Copies a workload's code and data into a scratch folder, where its cells read them."""
 
+import json
 import stat
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from gpu_matrix import assets
+from gpu_matrix.environments import programs
 from gpu_matrix.environments.backends.base import Mount
 from gpu_matrix.environments.script_files import ScriptFiles, find_files
 from gpu_matrix.environments.staging import copy_files, files_in, hash_tree, make_folder
@@ -16,6 +18,7 @@ from multi_gpu_bench.datasets import mnist
 
 # Stored weights and histories know the built-in workload by this. Change it with the network.
 _MNIST_REVISION = assets.Hashed("b04d845c4d4a5bc7b135e51bdd00d5e23d5cdbc19715721acfce765928ee2c54")
+_MOST_SPEC_BYTES = 100_000  # A cell gets its spec in one variable, which Linux limits.
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,12 @@ def stage_script(workload: Workload, matrix: Path, out: Path) -> StagedWorkload:
     assert workload.script and workload.folder
     check_workload(workload)
     data = list(workload.data.values())
-    files = find_files(
-        workload.script, workload.arguments, workload.folder, out, data, network=workload.network
-    )
-    source = assets.digest([workload.script, workload.arguments])
+    spec = programs.locate(str(workload.script), workload.folder)
+    spec = replace(spec, arguments=list(workload.arguments))
+    if len(json.dumps(asdict(spec))) > _MOST_SPEC_BYTES:
+        raise InputError(f"{workload.script} has more code than a matrix's limit of 100 kB.")
+    files = find_files(spec, out, data, network=workload.network)
+    source = assets.digest([Path(spec.path) if spec.path else workload.script, workload.arguments])
     return StagedWorkload(None, {}, source, files.sha256(but=matrix.resolve()), files)
 
 

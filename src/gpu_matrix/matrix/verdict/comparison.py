@@ -4,16 +4,16 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isnan, log
-from statistics import NormalDist, median, quantiles
+from statistics import median, quantiles
 
 from gpu_matrix.environments.status import Status
 from gpu_matrix.matrix.records import CellResult, Criteria, Summary
-from gpu_matrix.matrix.verdict.timing import Slowdown, slowdown
+from gpu_matrix.matrix.verdict.timing import slowdown
+from gpu_matrix.slowdown import SIGNIFICANCE, Slowdown
 from multi_gpu_rounding import METRIC_LAST_DIGITS
 
 DEFAULT_THRESHOLD = 0.1
-SIGNIFICANCE = 0.05  # for results that have only epoch times
-_SIGNIFICANCE_OF_TURNS = 0.01
+_SIGNIFICANCE_OF_EPOCHS = 0.05  # for results that have no turns
 # From five epochs on, the fastest and slowest fifth are set aside, so one outlier decides nothing.
 _TRIM = 0.2
 
@@ -155,7 +155,7 @@ def _compare_turns(change: Change, clock: Slowdown, processor: Slowdown | None) 
         measures.append(processor)
     change.slowdown = max(measures, key=lambda measure: measure.interval()[0])
     change.ratio = change.slowdown.ratio
-    change.p_value = NormalDist().cdf(-change.slowdown.log_ratio / change.slowdown.error)
+    change.p_value = change.slowdown.chance_of_none
 
 
 def _compare_times(change: Change, old: Sequence[float], new: Sequence[float]) -> None:
@@ -200,7 +200,7 @@ def _judge_times(changes: Sequence[Change], threshold: float) -> None:
             continue
         slower = f"{change.ratio - 1:.0%} slower"
         if change.p_value is not None and change.p_value < (
-            _SIGNIFICANCE_OF_TURNS if change.slowdown else SIGNIFICANCE
+            SIGNIFICANCE if change.slowdown else _SIGNIFICANCE_OF_EPOCHS
         ):
             change.problems.append(f"{slower} (p = {change.p_value:.2g})")
         else:

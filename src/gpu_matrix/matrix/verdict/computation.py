@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpu_matrix.matrix.records import Acceptance, CellResult, Check, Finding
-from gpu_matrix.matrix.verdict import accepting
 from gpu_matrix.matrix.verdict.pairs import WRAPPER, Pair
+from gpu_matrix.replay import accepting
 from gpu_matrix.replay.explanation import Kind
 
 UNEXPLAINED = "unexplained"
@@ -39,12 +39,12 @@ def computation_checks(pair: Pair, replayed: ReplayResults) -> Iterator[Check]:
         why = finding.headline if finding else "The run stopped before the replay."
         check.message = f"{subject}: the computation could not be compared. {why}"
         exact.cause = _NOT_REPLAYED
-        yield accepting.decide(check, exact, replayed.accept) if finding else check
+        yield _decide(check, exact, replayed.accept) if finding else check
     elif finding.kind != Kind.COMPUTATION:
         yield check.model_copy(update={"passed": True, "message": f"{subject}: {finding.kind}"})
     for each in finding.differences if finding else ():
         message = f"{subject}: different computation in {each.source}. {each.text}"
-        yield accepting.decide(
+        yield _decide(
             check.model_copy(update={"message": message}),
             exact.model_copy(update={"cause": each.source, "at": each.places, "up_to": each.size}),
             replayed.accept,
@@ -65,7 +65,7 @@ def spread_check(result: CellResult, entries: Sequence[Acceptance]) -> Iterator[
         cause=cause,
         reason=accepting.ASK_FOR_A_REASON,
     )
-    check = accepting.decide(check, exact, entries) if cause else check
+    check = _decide(check, exact, entries) if cause else check
     if check.to_accept:  # The suggested entry then holds for every version.
         check.to_accept.between = []
     yield check
@@ -101,4 +101,13 @@ def _versions(pair: Pair) -> str:
     a, b = (f"Keras {cell.keras} on TensorFlow {cell.tensorflow}" for cell in pair)
     if pair.b.plain:
         return f"{a} against {b}"
+    if pair.b.own_strategy:
+        return f"{a}, under the script's strategy on 1 against {pair.b.gpus} device(s)"
     return f"plain {a} against the wrapper on {pair.b.gpus} device(s)"
+
+
+def _decide(check: Check, exact: Acceptance, entries: Sequence[Acceptance]) -> Check:
+    """Pass a failed `check` if an entry covers all of it. Otherwise attach one that would."""
+    if entry := accepting.covering(exact, entries):
+        return check.model_copy(update={"passed": True, "accepted": entry})
+    return check.model_copy(update={"to_accept": accepting.entry_for(exact)})

@@ -98,7 +98,9 @@ def _judge_workload(
             continue
         # The cells that agree with most others are the reference, so that the outlier fails.
         usual = max(group(cells, lambda cell: (cell.weights_sha256, cell.metric_value)), key=len)[0]
-        yield from (_identical(usual, cell) for cell in cells if cell is not usual)
+        # A strategy promises no equal bits, so each of its device counts is replayed instead.
+        others = (c for c in cells if c is not usual and not (c.own_strategy or usual.own_strategy))
+        yield from (_identical(usual, cell) for cell in others)
         if plain and "plain" not in by_noise:
             yield from (_within("plain", plain, cell, criteria.plain_tolerance) for cell in cells)
         representatives.append(usual)
@@ -220,6 +222,8 @@ def _reasons_for_a_pass(results: Sequence[CellResult], checks: Sequence[Check]) 
     replays = [check for check in checks if check.kind == "computation"]
     if all(not r.plain or r.id not in {check.cells[1] for check in replays} for r in results):
         claims["computation"] = "The wrapper computes what plain Keras does, in the one version"
+    if any(result.own_strategy for result in results):
+        claims["computation"] = "Each version and device count computes what plain Keras does"
     for kind in ("computation", "spread"):
         own = [check for check in checks if check.kind == kind]
         if any(check.accepted or (check.finding and check.finding.not_compared) for check in own):

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 from gpu_matrix.matrix.records import CellResult
 
-WRAPPER = "wrapper"
+WRAPPER, STRATEGY = "wrapper", "strategy"
 
 
 class Pair(NamedTuple):
-    """`a` is plain Keras. `b` is the wrapper in the same version, or plain Keras in the next."""
+    """`a` is plain Keras. `b` has more devices in the same version, or is plain in the next."""
 
     a: CellResult
     b: CellResult
@@ -26,7 +26,8 @@ class Pair(NamedTuple):
 
     @property
     def between(self) -> list[str]:
-        return [self.a.environment, self.b.environment if self.b.plain else WRAPPER]
+        divider = STRATEGY if self.b.own_strategy else WRAPPER
+        return [self.a.environment, self.b.environment if self.b.plain else divider]
 
 
 def is_measured(result: CellResult) -> bool:

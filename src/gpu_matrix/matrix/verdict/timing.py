@@ -7,34 +7,17 @@ and those ratios are compared between cells.
 """
 
 from collections.abc import Sequence
-from math import exp, fsum, hypot, log, sqrt
-from statistics import fmean, stdev
-from typing import Literal, NamedTuple
+from math import fsum, hypot, log
+from typing import Literal
 
 from gpu_matrix.matrix.records import CellResult, Turn
+from gpu_matrix.slowdown import BETWEEN_PROCESSES, Slowdown, estimate
 
 # These are the prefixes of a Turn's fields. The training steps' fields have none.
 _Work = Literal["", "serial_", "reference_"]
-_BLOCKS = 8
-# One process is a little faster than the next. This is the standard deviation of the log time.
-_BETWEEN_PROCESSES = 0.02
 # A load does not slow a step exactly as it slows a reference. These shares of the references' drift
 # count as error.
 _DRIFT_LEFT, _DRIFT_LEFT_IN_SERIAL_WORK = 0.2, 0.05
-
-
-class Slowdown(NamedTuple):
-    """The logarithm of a ratio of times, and its standard error."""
-
-    log_ratio: float
-    error: float
-
-    @property
-    def ratio(self) -> float:
-        return exp(self.log_ratio)
-
-    def interval(self, errors: float = 2.0) -> tuple[float, float]:
-        return exp(self.log_ratio - errors * self.error), exp(self.log_ratio + errors * self.error)
 
 
 def slowdown(before: CellResult, after: CellResult, cpu: bool = False) -> Slowdown | None:
@@ -49,7 +32,7 @@ def slowdown(before: CellResult, after: CellResult, cpu: bool = False) -> Slowdo
     seconds = "cpu_seconds" if cpu else "seconds"
     drift_left = serial * _DRIFT_LEFT_IN_SERIAL_WORK * _drift(before, after, f"serial_{seconds}")
     drift_left += (1 - serial) * _DRIFT_LEFT * _drift(before, after, f"reference_{seconds}")
-    return Slowdown(new - old, hypot(old_error, new_error, _BETWEEN_PROCESSES, drift_left))
+    return Slowdown(new - old, hypot(old_error, new_error, BETWEEN_PROCESSES, drift_left))
 
 
 def speedup(plain: CellResult, cell: CellResult) -> tuple[float | None, tuple[float, float] | None]:
@@ -65,22 +48,15 @@ def speedup(plain: CellResult, cell: CellResult) -> tuple[float | None, tuple[fl
 
 def _log_step_time(turns: Sequence[Turn], cpu: bool, serial_share: float) -> tuple[float, float]:
     """The logarithm of a step's time over the references' time, and its standard error."""
-    from scipy import special  # Slow to import, and most commands do without it.
-
-    count = min(_BLOCKS, len(turns))
-    blocks = [
-        turns[at * len(turns) // count : (at + 1) * len(turns) // count] for at in range(count)
-    ]
     seconds = "cpu_seconds" if cpu else "seconds"
-    times = [
-        log(_ratio(block, seconds, "steps"))
-        - serial_share * log(_ratio(block, f"serial_{seconds}", "reference_runs"))
-        - (1 - serial_share) * log(_ratio(block, f"reference_{seconds}", "reference_runs"))
-        for block in blocks
-    ]
-    # With few blocks their deviation is itself uncertain, so the error is widened as a t-test's is.
-    widening = special.stdtrit(count - 1, 0.975) / special.ndtri(0.975)
-    return fmean(times), float(stdev(times) / sqrt(count) * widening)
+    return estimate(
+        [
+            log(_ratio([turn], seconds, "steps"))
+            - serial_share * log(_ratio([turn], f"serial_{seconds}", "reference_runs"))
+            - (1 - serial_share) * log(_ratio([turn], f"reference_{seconds}", "reference_runs"))
+            for turn in turns
+        ]
+    )
 
 
 def _serial_share(turns: Sequence[Turn]) -> float:

@@ -1,5 +1,5 @@
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from textwrap import dedent
 
 import pytest
@@ -50,19 +50,30 @@ def forking_backend():
 def replay(forking_backend, tmp_path):
     """Runs a program on two sides. It is bounded by steps, so that no test depends on the clock."""
 
-    def run(source, steps=20, ends=True, reproduces=False, seconds=10**6, **limits):
+    def run(
+        source,
+        steps=20,
+        ends=True,
+        reproduces=False,
+        seconds=10**6,
+        other_code=False,
+        devices=(None, None),
+        **limits,
+    ):
         script = tmp_path / "train.py"
         script.write_text(HEADER + dedent(source).strip())
         jobs = []
-        for side in ("old", "new"):
+        for side, count in zip(("old", "new"), devices, strict=True):
             (tmp_path / side).mkdir(exist_ok=True)
-            jobs.append(
-                Job(sys.executable, (), {"SIDE": side}, tmp_path, tmp_path / f"{side}.log", 900)
-            )
-        spec = ScriptSpec(str(script), str(tmp_path))
+            variables = {"SIDE": side, "MULTI_GPU_SIMULATE": str(count or 0)}
+            jobs.append(Job(sys.executable, (), variables, tmp_path, tmp_path / f"{side}.log", 900))
+        spec = ScriptSpec(str(script), str(tmp_path), import_paths=[str(tmp_path)])
         request = Request(
             "", limits=Limits(seconds, 10**6, steps, **limits), script=spec, tries_files=True
         )
+
+        request = replace(request, other_code=other_code, other_devices=len(set(devices)) > 1)
+        requests = [replace(request, devices=count) for count in devices]
 
         def explained(found):
             parts = [found.calls[number].comparison for number in sorted(found.calls)]
@@ -72,7 +83,7 @@ def replay(forking_backend, tmp_path):
             causes = explained(found).changes if reproduces else ()
             return [Suspect(1, c.source, c.stage, c.site, c.detail or "") for c in causes]
 
-        found = wait_for(sides.replay(forking_backend, jobs, request, suspects=suspects))
+        found = wait_for(sides.replay(forking_backend, jobs, requests, suspects=suspects))
         logs = "\n".join(job.log.read_text()[-2500:] for job in jobs)
         assert found.has_ended == ends, f"{found.endings}\n{logs}"
         return explained(found)

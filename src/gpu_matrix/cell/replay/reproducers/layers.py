@@ -79,10 +79,16 @@ def candidates(
                 yield _Chain(chain, trains).called_in_a_model(_DRAWS)
             if stage is Stage.LAYER:
                 yield built.as_a_model(_OUTPUT_IN_TRAINING if trains else _PREDICTION)
+                if trains and all(each.training is None for each in chain):
+                    # These layers act alike outside training, where Keras traces a graph.
+                    yield built.as_a_model(_PREDICTION)
             else:
                 weights = "non_trainable_weights" if stage is Stage.STATE else "trainable_weights"
                 shown = _STEP + (_LOSS if stage is Stage.LOSS else _CHANGES)
                 yield built.as_a_model(shown.replace("{weights}", weights), with_front=True)
+                if stage is Stage.STATE:  # One side may train a weight that the other has frozen.
+                    own = shown.replace("{weights}", "layers[-2].weights")
+                    yield built.as_a_model(own, with_front=True)
 
 
 def initial_weights(call: LayerCall) -> str:
@@ -184,7 +190,10 @@ class _Chain:
             *self.calls("y", "", "from_"),
             f"model = keras.Model([{placeholders}], keras.layers.Identity()(y))",
         ]
-        weights = _SAME_WEIGHTS.format(owner="model.trainable_weights")
+        # Some releases list a frozen layer's weights as trainable.
+        in_front = "[weight for each in model.layers[:-2] for weight in each.trainable_weights]"
+        is_frozen = not self._calls[-1].layer.trainable
+        weights = _SAME_WEIGHTS.format(owner=in_front if is_frozen else "model.trainable_weights")
         return "\n".join([self.data, self.definitions, *lines]) + weights
 
 

@@ -1,16 +1,29 @@
-"""Matches failed checks against the matrix file's `accept`, and suggests entries for the rest."""
+"""Matches differences against those that the user has accepted, and suggests entries."""
 
 import json
 import re
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
-from gpu_matrix.matrix.records import Acceptance, Check
+from gpu_matrix.stored import Record
 
 ASK_FOR_A_REASON = "say here why this is acceptable"
 
 _MOST_PLACES = 24
 _NAMED_PLACE = re.compile(r"(.*\b(?:of|at)) \S+|^\S+/\S+")
 _SIZE_MARGIN = 3  # Another seed or processor changes a difference by less than this factor.
+
+
+class Acceptance(Record):
+    """An entry of `accept`. A field that it leaves out matches anything."""
+
+    check: Literal["computation", "spread"] = "computation"
+    workload: str | None = None
+    between: list[str] = []
+    cause: str | None = None
+    at: list[str] = []
+    up_to: float | None = None
+    reason: str
 
 
 def entry_for(exact: Acceptance) -> Acceptance:
@@ -22,11 +35,9 @@ def entry_for(exact: Acceptance) -> Acceptance:
     return exact.model_copy(update={"at": places, "up_to": up_to})
 
 
-def decide(check: Check, exact: Acceptance, entries: Iterable[Acceptance]) -> Check:
-    """Pass a failed `check` if an entry covers all of it. Otherwise attach one that would."""
-    if entry := next((entry for entry in entries if _covers(entry, exact)), None):
-        return check.model_copy(update={"passed": True, "accepted": entry})
-    return check.model_copy(update={"to_accept": entry_for(exact)})
+def covering(exact: Acceptance, entries: Iterable[Acceptance]) -> Acceptance | None:
+    """The first entry that covers all of the difference that `exact` describes."""
+    return next((entry for entry in entries if _covers(entry, exact)), None)
 
 
 def as_yaml(entries: Sequence[Acceptance]) -> str:
@@ -36,6 +47,13 @@ def as_yaml(entries: Sequence[Acceptance]) -> str:
         for at, (key, value) in enumerate(entry.model_dump(exclude_defaults=True).items()):
             lines.append(f"  {' ' if at else '-'} {key}: {json.dumps(value, ensure_ascii=False)}")
     return "\n".join(lines)
+
+
+def as_toml(entry: Acceptance) -> str:
+    """Lines for pyproject.toml. JSON's strings and lists are TOML too."""
+    fields = entry.model_dump(exclude_defaults=True).items()
+    lines = (f"{key.replace('_', '-')} = {json.dumps(v, ensure_ascii=False)}" for key, v in fields)
+    return "\n".join(["[[tool.gpu-matrix.accept]]", *lines])
 
 
 def describe(entry: Acceptance) -> str:

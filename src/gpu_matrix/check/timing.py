@@ -1,0 +1,132 @@
+"""Times the steps of both sides, in a second run of the program that has no probes."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from math import exp, hypot, inf, log, sqrt
+from statistics import median
+
+from gpu_matrix.check.records import Change, Timing, UpgradeCheck
+from gpu_matrix.environments.backends.base import Backend, wait_for
+from gpu_matrix.protocol import CallReport, Request, Timed, TimedTurn
+from gpu_matrix.replay.sides import Replay, replay
+from gpu_matrix.slowdown import BETWEEN_PROCESSES, SIGNIFICANCE, Slowdown, estimate
+
+SLOWER_STEP = "The step is slower"
+_SHARE_OF_THE_CHECK = 0.2
+_LEAST_SECONDS, _MOST_SECONDS = 1, 10
+_MOST_SECONDS_FOR_A_LIMIT = 30
+_MOST_FIRST_TRACES = 6  # for new variables, a short batch and the like
+_FEWEST_TURNS, _WANTED_TURNS = 3, 32
+_LOOPS = ("fit", "evaluate", "predict")
+
+
+def add_timing(
+    check: UpgradeCheck,
+    backend: Backend,
+    watched: Replay,
+    requests: Sequence[Request],
+    check_seconds: float,
+    limit: float | None,
+) -> None:
+    """`watched` is the run that was compared. With a `limit`, a slower step becomes a finding."""
+    stepping = [call for call in watched.calls.values() if call.steps]
+    found, call = Replay(), max(stepping, key=_weight, default=None)
+    if call:
+        timed = [replace(each, timed=_timed(call, stepping)) for each in requests]
+        # A side that never reaches its steps is given up when the compared run would have ended.
+        seconds = 2 * check_seconds + 2 * _MOST_SECONDS_FOR_A_LIMIT
+        jobs = [
+            replace(job, log=job.log.with_suffix(".timing.log"), timeout_seconds=seconds)
+            for job in watched.jobs
+        ]
+        found = wait_for(replay(backend, jobs, timed, _Enough(check_seconds, limit)))
+    if call is None or (slowdown := _slowdown(found)) is None:
+        why = "the program takes too few steps"
+        if stopper := found.stopper:
+            why = f"its second run stopped with {stopper[1].text.rstrip('.')}"
+        if limit:
+            check.not_compared.append(f"the time of a step, as {why}")
+        elif call:
+            check.notes.append(f"No step was timed, as {why}.")
+        return
+    check.timing = _record(call, found, slowdown)
+    if limit and slowdown.ratio > limit:
+        low, high = slowdown.interval()
+        text = f"It takes {slowdown.ratio:.2f} times as long ({low:.2f} to {high:.2f})"
+        if slowdown.chance_of_none < SIGNIFICANCE:
+            text += f", and --max-slowdown is {limit:g}."
+            check.changes.append(Change(kind="slowdown", source=SLOWER_STEP, text=text))
+        else:
+            check.not_compared.append(f"the time of a step, as this machine is too noisy. {text}")
+
+
+class _Enough:
+    """The timing gets a share of the check's time, and more while a limit is in doubt."""
+
+    def __init__(self, check_seconds: float, limit: float | None) -> None:
+        self._end, self._limit = time.monotonic() + _SHARE_OF_THE_CHECK * check_seconds, limit
+        self._first_turn: float | None = None
+
+    def __call__(self, found: Replay) -> bool:
+        if any(found.endings):
+            return True
+        pairs = _pairs(found)
+        self._first_turn = self._first_turn or (time.monotonic() if pairs else None)
+        seconds = time.monotonic() - (self._first_turn or inf)
+        is_late = seconds > _LEAST_SECONDS and time.monotonic() > self._end
+        is_due = seconds > _MOST_SECONDS or (is_late and len(pairs) >= _WANTED_TURNS)
+        if not is_due or (slowdown := _slowdown(found)) is None:
+            return False
+        if self._limit is None or seconds > _MOST_SECONDS_FOR_A_LIMIT:
+            return True
+        low, high = slowdown.interval(errors=3)
+        return len(pairs) >= _WANTED_TURNS and not low < self._limit < high
+
+
+def _weight(call: CallReport) -> tuple[bool, float]:
+    return call.trains, inf if call.planned_steps is None else call.planned_steps
+
+
+def _timed(call: CallReport, calls: Sequence[CallReport]) -> Timed:
+    if call.kind not in _LOOPS:  # Such a loop cannot be repeated, so its steps must last.
+        return Timed(
+            call.trains,
+            most_steps_per_turn=max(call.steps // (_WANTED_TURNS + _MOST_FIRST_TRACES), 1),
+        )
+    earlier = (each.count for each in calls if each.kind == call.kind and each.number < call.number)
+    return Timed(call.trains, call.kind, sum(earlier))
+
+
+def _pairs(found: Replay) -> list[tuple[TimedTurn, TimedTurn]]:
+    """The first turn is the program's start. Tracing counts only if it never ends."""
+    pairs = list(zip(found.turns[0], found.turns[1], strict=False))[1:]
+    steady = [pair for pair in pairs if not any(turn.has_traced for turn in pair)]
+    return pairs if len(pairs) - len(steady) > max(len(steady), _MOST_FIRST_TRACES) else steady
+
+
+def _per_step(turn: TimedTurn) -> float:
+    return turn.seconds / turn.steps
+
+
+def _slowdown(found: Replay) -> Slowdown | None:
+    if len(pairs := _pairs(found)) < _FEWEST_TURNS:
+        return None
+    mean, error = estimate([log(_per_step(new) / _per_step(old)) for old, new in pairs])
+    return Slowdown(mean, hypot(error, BETWEEN_PROCESSES))
+
+
+def _record(call: CallReport, found: Replay, slowdown: Slowdown) -> Timing:
+    pairs, (old, new) = _pairs(found), found.turns
+    middle = exp(median(log(_per_step(a) * _per_step(b)) / 2 for a, b in pairs))
+    return Timing(
+        kind=call.kind,
+        where=call.where or "",
+        turns=len(pairs),
+        ratio=slowdown.ratio,
+        interval=slowdown.interval(),
+        step_seconds=(middle / sqrt(slowdown.ratio), middle * sqrt(slowdown.ratio)),
+        first_step_seconds=(old[0].seconds, new[0].seconds),
+        peak_bytes=(old[-1].peak_bytes, new[-1].peak_bytes),
+        gpu_peak_bytes=(old[-1].gpu_peak_bytes, new[-1].gpu_peak_bytes),
+    )

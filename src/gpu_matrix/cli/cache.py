@@ -1,0 +1,50 @@
+"""gpu-matrix cache"""
+
+import argparse
+import time
+from contextlib import nullcontext
+
+from gpu_matrix import assets
+from gpu_matrix.cli import arguments
+from gpu_matrix.errors import ExitCode
+
+
+def add_parser(subparsers: arguments.Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "cache",
+        help="list or remove the cached environments and images",
+        description="List the environments, images and wheels that runs have cached, or prune "
+        "them. Whatever is removed is built again when it is next needed.",
+    )
+    parser.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
+    parser.add_argument(
+        "--older-than",
+        type=arguments.seconds,
+        default=0,
+        metavar="TIME",
+        help="only what no run has used for so long, such as 7d",
+    )
+    parser.set_defaults(handler=cache)
+
+
+def cache(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from gpu_matrix.environments.cache import entries, held
+    from gpu_matrix.terminal import print_line, print_table
+
+    console, prunes, rows = Console(), args.action == "prune", []
+    with held(alone=True) if prunes else nullcontext():
+        for entry in [
+            each for each in entries() if each.last_used <= time.time() - args.older_than
+        ]:
+            used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+            if prunes:
+                entry.remove()
+            rows.append(([entry.kind, entry.name, f"{entry.bytes / 1e6:,.0f} MB", used], ""))
+    if rows:
+        print_table(console, ["kind", "name", "size", "last used"], rows, right=[2])
+    print_line(console, f"{'Removed from' if prunes else 'In'} {assets.cache_dir()}: {len(rows)}.")
+    if prunes and rows:
+        print_line(console, "uv keeps its own copy of each package, until `uv cache clean`.")
+    return ExitCode.OK
