@@ -21,4 +21,4 @@ if args.releases or args.cases:
     preview.write_text(page.render(page.collect(args.out, releases), releases))
     print(f"Wrote {preview}. Only a whole run writes {page.PAGE}.")
 elif unconfirmed := page.write(args.out, releases):
-    raise SystemExit(f"No reproducer confirms {len(unconfirmed)} entries of {page.PAGE}.")
+    print(f"No reproducer confirms {len(unconfirmed)} findings, which {page.PAGE} lists apart.")

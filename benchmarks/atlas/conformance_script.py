@@ -39,6 +39,9 @@ def train(name, hidden, oldest_minor):
     model, (x, *rest) = build(CASES[name])
     given = dict(zip(("y", "sample_weight"), rest, strict=False))
     model.fit(x, **given, batch_size=CASES[name].batch_size, epochs=EPOCHS, verbose=0)
+    if not CASES[name].trains_only:
+        model.evaluate(x, **given, batch_size=CASES[name].batch_size, verbose=0)
+        model.predict(x, batch_size=CASES[name].batch_size, verbose=0)
 
 
 def digest(case):

@@ -1,4 +1,4 @@
-"""Turns the stored checks into docs/reference/atlas.md and the reproducers beside it."""
+"""Turns the stored checks into docs/reference/atlas.md, its reproducers and `check`'s own list."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from pathlib import Path
 import jinja2
 
 from benchmarks.atlas import survey, wording
+from gpu_matrix.check import known_changes
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "atlas.md"
 REPRODUCERS = PAGE.with_suffix("")
@@ -54,6 +55,7 @@ def _row(pair, key, changes):
     stem = re.sub(r"\W+", "_", f"{pair[1]} {part.name} {aspect}".lower()).strip("_")
     return {
         "name": part.name,
+        "aspect": aspect,
         "what": wording.sentence(part, change.cause, source),
         "size": wording.size_of(change.cause),
         "file": f"keras_{stem}.py",
@@ -79,4 +81,11 @@ def write(out, releases):
     for row in (row for step in found["steps"] for row in step["rows"]):
         (REPRODUCERS / row["file"]).write_text(row["source"])
     PAGE.write_text(render(found, releases))
+    known = [
+        {"release": step["pair"][1].rpartition(".")[0], "part": row["name"]}
+        | {key: row[key] for key in ("aspect", "what")}
+        for step in found["steps"]
+        for row in step["rows"]
+    ]
+    known_changes.FILE.write_text("[\n" + ",\n".join(map(json.dumps, known)) + "\n]\n")
     return found["unconfirmed"]

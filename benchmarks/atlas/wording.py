@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from gpu_matrix.check import known_changes
+
 _BY_STAGE = {
     "layer output": "Its output differs",
     "gradient": "Its gradient differs",
@@ -55,12 +57,7 @@ def entry_of(change, stock):
 
 
 def aspect_of(part, cause):
-    """What differs in the part, in a word or two for a file's name."""
-    if (part.kind, cause.stage) == ("layer", "state"):
-        return _variable(cause)
-    if cause.stage == "loss":
-        return "value" if part.kind == "loss" else "penalty"
-    return {"layer output": "output", "fit": "learning rate"}.get(cause.stage, cause.stage)
+    return known_changes.aspect_of(part.kind == "layer", cause)
 
 
 def sentence(part, cause, reproducer):
@@ -95,6 +92,9 @@ def change_in_a_loop(change, call):
     """What Keras's `call` itself does differently. It is None if the test model may be at fault."""
     if change.kind == "crash":
         return "Training that ran before crashes."
+    if change.source in ("fit", "evaluate") and change.cause:
+        is_a_count = change.cause.site.startswith("number of values")
+        return f"`{change.source}` returns {'another number of' if is_a_count else 'other'} values."
     if not change.source.startswith("metric "):
         return None
     name = change.source.removeprefix("metric ")

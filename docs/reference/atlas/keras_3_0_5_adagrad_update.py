@@ -1,7 +1,7 @@
 """Prints other values in two releases of Keras, on the TensorFlow backend."""
 
-import keras
 import numpy as np
+from tensorflow import keras  # TF_USE_LEGACY_KERAS picks one
 
 
 def show(label, values):
@@ -18,7 +18,7 @@ x = random.randint(5, size=32)  # an embedding's gradient is sparse, and rows re
 model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(6, 2)])
 y = random.normal(size=(32, 2)).astype("float32")
 model.set_weights([random.normal(size=each.shape) for each in model.get_weights()])
-optimizer = keras.optimizers.Adagrad()
+optimizer = keras.optimizers.Adagrad(learning_rate=0.01)
 model.compile(optimizer, "mse")
 before = model.get_weights()
 model.fit(x, y, batch_size=16, epochs=1, shuffle=False, verbose=0)

@@ -1,7 +1,7 @@
 """Prints other values in two releases of Keras, on the TensorFlow backend."""
 
-import keras
 import numpy as np
+from tensorflow import keras  # TF_USE_LEGACY_KERAS picks one
 
 
 def show(label, values):
@@ -20,16 +20,15 @@ x_in = keras.Input(batch_shape=(4, 3, 2, 4), dtype="float32")
 from_x = keras.layers.Dense(4, use_bias=False)(x_in)
 y = layer(from_x)
 model = keras.Model([x_in], keras.layers.Identity()(y))
-for weight in model.trainable_weights:
+for weight in [weight for each in model.layers[:-2] for weight in each.trainable_weights]:
     shape = tuple(weight.shape)
     values = np.random.RandomState(1).normal(size=shape) / np.prod(shape[:-1]) ** 0.5
     weight.assign(values.astype("float32"))
 
 model.compile(keras.optimizers.SGD(0.1), "mse")
 predicted = model.predict_on_batch([x])
-show("prediction", predicted)
-before = model.get_weights()
+show("unchanged prediction", predicted)
+before = [weight.numpy() for weight in model.layers[-2].weights]
 loss = model.train_on_batch([x], random.normal(size=predicted.shape))
-print(f"loss: {float(loss):.6g}")
-changes = [np.ravel(new - old) for old, new in zip(before, model.get_weights())]
+changes = [np.ravel(new.numpy() - old) for old, new in zip(before, model.layers[-2].weights)]
 show("change of the weights", np.sort(np.concatenate([[0], *changes])))

@@ -1,7 +1,7 @@
 """Prints other values in two releases of Keras, on the TensorFlow backend."""
 
-import keras
 import numpy as np
+from tensorflow import keras  # TF_USE_LEGACY_KERAS picks one
 
 
 def show(label, values):
@@ -14,8 +14,8 @@ print("Keras", getattr(keras, "__version__", 2))
 keras.utils.set_random_seed(0)
 random = np.random.RandomState(0)
 
-x = random.normal(size=(4, 3, 2, 4)).astype("float32")
-layer = keras.layers.BatchNormalization()
+x = random.normal(size=(4, 3, 3, 2)).astype("float32")
+layer = keras.layers.BatchNormalization(momentum=0.9)
 
 
 def forward(x, training):

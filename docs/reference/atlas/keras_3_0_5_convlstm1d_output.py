@@ -1,7 +1,7 @@
 """Prints other values in two releases of Keras, on the TensorFlow backend."""
 
-import keras
 import numpy as np
+from tensorflow import keras  # TF_USE_LEGACY_KERAS picks one
 
 
 def show(label, values):
@@ -28,5 +28,4 @@ for weight in layer.trainable_weights:
     shape = tuple(weight.shape)
     values = np.random.RandomState(1).normal(size=shape) / np.prod(shape[:-1]) ** 0.5
     weight.assign(values.astype("float32"))
-show("output in training", forward(x, training=True))
-show("output in inference", forward(x, training=False))
+show("output", forward(x, training=True))

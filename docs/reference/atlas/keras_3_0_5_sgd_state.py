@@ -1,7 +1,7 @@
 """Prints other values in two releases of Keras, on the TensorFlow backend."""
 
-import keras
 import numpy as np
+from tensorflow import keras  # TF_USE_LEGACY_KERAS picks one
 
 print("Keras", getattr(keras, "__version__", 2))
 keras.utils.set_random_seed(0)

@@ -8,7 +8,6 @@ keras.utils.set_random_seed(0)
 random = np.random.RandomState(0)
 
 x = random.normal(size=(4, 5, 4)).astype("float32")
-x[::2, 3:] = 0  # padding
 sizes = {}
 for _ in range(50):
     layer = keras.layers.MultiHeadAttention(
@@ -17,8 +16,8 @@ for _ in range(50):
         dropout=0.25,
         attention_axes=(1,),
     )
-    x = layer(keras.layers.Masking()(x), keras.layers.Masking()(x), use_causal_mask=True)
+    x = layer(x, x, training=True)
     for weight in layer.weights:
-        sizes.setdefault(tuple(weight.shape), []).append(np.abs(np.asarray(weight)).mean())
+        sizes.setdefault(tuple(weight.shape), []).append(np.abs(weight.numpy()).mean())
 for shape in sorted(sizes):
     print(f"mean size of the initial weights of shape {shape}: {np.mean(sizes[shape]):.4g}")

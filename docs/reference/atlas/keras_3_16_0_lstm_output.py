@@ -31,5 +31,4 @@ for weight in before_1.trainable_weights + layer.trainable_weights:
     shape = tuple(weight.shape)
     values = np.random.RandomState(1).normal(size=shape) / np.prod(shape[:-1]) ** 0.5
     weight.assign(values.astype("float32"))
-show("output in training", forward(x, training=True))
-show("output in inference", forward(x, training=False))
+show("output", forward(x, training=True))

@@ -23,5 +23,4 @@ def forward(x, training):
     return y
 
 
-show("output in training", forward(x, training=True))
-show("output in inference", forward(x, training=False))
+show("output", forward(x, training=False))
