@@ -47,6 +47,7 @@ nav:
       - how-to/use-podman.md
       - how-to/write-a-workload.md
       - how-to/check-an-upgrade.md
+      - how-to/check-pull-requests.md
       - how-to/set-up-ci.md
   - Reference:
       - reference/wrapper.md
