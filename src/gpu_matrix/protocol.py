@@ -313,7 +313,6 @@ class TimedTurn:
     seconds: float
     peak_bytes: int
     gpu_peak_bytes: int = 0
-    has_traced: bool = False
 
 
 @dataclass

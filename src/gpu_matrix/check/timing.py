@@ -16,7 +16,6 @@ SLOWER_STEP = "The step is slower"
 _SHARE_OF_THE_CHECK = 0.2
 _LEAST_SECONDS, _MOST_SECONDS = 1, 10
 _MOST_SECONDS_FOR_A_LIMIT = 30
-_MOST_FIRST_TRACES = 6  # for new variables, a short batch and the like
 _FEWEST_TURNS, _WANTED_TURNS = 3, 32
 _LOOPS = ("fit", "evaluate", "predict")
 
@@ -44,7 +43,7 @@ def add_timing(
     if call is None or (slowdown := _slowdown(found)) is None:
         why = "the program takes too few steps"
         if stopper := found.stopper:
-            why = f"its second run stopped with {stopper[1].text.rstrip('.')}"
+            why = f"the program's second run failed ({stopper[1].text.rstrip('.')})"
         if limit:
             check.not_compared.append(f"the time of a step, as {why}")
         elif call:
@@ -92,17 +91,16 @@ def _timed(call: CallReport, calls: Sequence[CallReport]) -> Timed:
     if call.kind not in _LOOPS:  # Such a loop cannot be repeated, so its steps must last.
         return Timed(
             call.trains,
-            most_steps_per_turn=max(call.steps // (_WANTED_TURNS + _MOST_FIRST_TRACES), 1),
+            most_steps_per_turn=max(call.steps // (_WANTED_TURNS + _FEWEST_TURNS), 1),
         )
     earlier = (each.count for each in calls if each.kind == call.kind and each.number < call.number)
     return Timed(call.trains, call.kind, sum(earlier))
 
 
 def _pairs(found: Replay) -> list[tuple[TimedTurn, TimedTurn]]:
-    """The first turn is the program's start. Tracing counts only if it never ends."""
+    """The first turn is the program's start."""
     pairs = list(zip(found.turns[0], found.turns[1], strict=False))[1:]
-    steady = [pair for pair in pairs if not any(turn.has_traced for turn in pair)]
-    return pairs if len(pairs) - len(steady) > max(len(steady), _MOST_FIRST_TRACES) else steady
+    return [(old, new) for old, new in pairs if old.steps and new.steps]
 
 
 def _per_step(turn: TimedTurn) -> float:

@@ -25,6 +25,7 @@ from multi_gpu.compat.types import Logs
 Original = Callable[..., Any]
 
 _TURN_SECONDS = 0.04
+_MOST_FIRST_TRACES = 4  # for new variables, a short batch and the like
 _ENDLESS_EPOCHS = 10**6  # The host ends the run when it has enough turns.
 # A side that waits is stopped as a whole. Otherwise its input pipeline would work ahead for free,
 # and take cores from the other side. A process cannot wake itself, so this shell does both.
@@ -41,7 +42,7 @@ class Turns:
     def __init__(self, request: Request, folder: Path, report: Reporter, started: float) -> None:
         assert request.timed
         self.count = 0  # of all steps
-        self.has_traced = False  # in this turn
+        self.has_traced = False  # since the last step
         self._leads, self._report, self._most = (
             request.leads,
             report,
@@ -53,38 +54,40 @@ class Turns:
             **dict.fromkeys(("stdin", "stdout"), subprocess.PIPE),  # type: ignore[call-overload]
             text=True,
         )
-        self._wanted, self._steps, self._seconds, self._since = 1, 0, 0.0, started
+        self._wanted, self._seconds, self._since = 1, 0.0, started
+        self._steps = self._timed_steps = self._traces_in_a_row = 0
 
     def skip_to_now(self) -> None:
         """What has happened since the last step, such as validation, is no part of the next."""
-        self._since = time.monotonic() if self.count else self._since
-        self.has_traced &= self._steps > 0
+        if self.count:
+            self._since, self.has_traced = time.monotonic(), False
 
     def add(self, steps: int) -> None:
         is_first, self.count, self._steps = not self.count, self.count + steps, self._steps + steps
         if self._steps >= self._wanted:
             tf.test.experimental.sync_devices()
-        self._seconds += time.monotonic() - self._since
+        # Tracing is a cost of the step only if it never ends.
+        self._traces_in_a_row = self._traces_in_a_row + 1 if self.has_traced else 0
+        if is_first or not 0 < self._traces_in_a_row <= _MOST_FIRST_TRACES:
+            self._timed_steps += steps
+            self._seconds += time.monotonic() - self._since
         if self._steps >= self._wanted:
             self._hand_over(is_first)
-        self._since = time.monotonic()
+        self.skip_to_now()
 
     def _hand_over(self, is_first: bool) -> None:
         gpus = [each.name for each in tf.config.list_logical_devices("GPU")]
         on_gpus = max((tf.config.experimental.get_memory_info(g)["peak"] for g in gpus), default=0)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        self._report(
-            Report(turn=TimedTurn(self._steps, self._seconds, peak, on_gpus, self.has_traced))
-        )
+        self._report(Report(turn=TimedTurn(self._timed_steps, self._seconds, peak, on_gpus)))
         print(
             "none" if is_first and self._leads else self._steps, file=self._pauser.stdin, flush=True
         )
         self._wanted = int(self._pauser.stdout.readline())
-        if self._leads and not self.has_traced:
-            self._wanted = min(
-                max(round(_TURN_SECONDS * self._steps / self._seconds), 1), self._most
-            )
-        self._steps, self._seconds, self.has_traced = 0, 0.0, False
+        if self._leads and self._timed_steps:
+            fitting = round(_TURN_SECONDS * self._timed_steps / self._seconds)
+            self._wanted = min(max(fitting, 1), self._most)
+        self._steps, self._timed_steps, self._seconds = 0, 0, 0.0
 
 
 class _Steps(keras.callbacks.Callback):

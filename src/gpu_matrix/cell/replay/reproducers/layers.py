@@ -1,5 +1,6 @@
 """Reproducers for a layer: alone on made-up inputs, and then behind the layers that feed it."""
 
+import inspect
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -79,8 +80,8 @@ def candidates(
                 yield _Chain(chain, trains).called_in_a_model(_DRAWS)
             if stage is Stage.LAYER:
                 yield built.as_a_model(_OUTPUT_IN_TRAINING if trains else _PREDICTION)
-                if trains and all(each.training is None for each in chain):
-                    # These layers act alike outside training, where Keras traces a graph.
+                if trains and not any(map(_has_a_training_mode, chain)):
+                    # These layers act alike in `predict`, for which Keras traces a graph.
                     yield built.as_a_model(_PREDICTION)
             else:
                 weights = "non_trainable_weights" if stage is Stage.STATE else "trainable_weights"
@@ -195,6 +196,10 @@ class _Chain:
         is_frozen = not self._calls[-1].layer.trainable
         weights = _SAME_WEIGHTS.format(owner=in_front if is_frozen else "model.trainable_weights")
         return "\n".join([self.data, self.definitions, *lines]) + weights
+
+
+def _has_a_training_mode(call: LayerCall) -> bool:
+    return "training" in inspect.signature(type(call.layer).call).parameters
 
 
 def _is_masked(slot: Slot) -> bool:
