@@ -6,6 +6,8 @@ from dataclasses import replace
 from math import exp, hypot, inf, log, sqrt
 from statistics import median
 
+from scipy.stats import trim_mean
+
 from gpu_matrix.check.records import Change, Timing, UpgradeCheck
 from gpu_matrix.environments.backends.base import Backend, wait_for
 from gpu_matrix.protocol import CallReport, Request, Timed, TimedTurn
@@ -17,6 +19,7 @@ _SHARE_OF_THE_CHECK = 0.2
 _LEAST_SECONDS, _MOST_SECONDS = 1, 10
 _MOST_SECONDS_FOR_A_LIMIT = 30
 _FEWEST_TURNS, _WANTED_TURNS = 3, 32
+_TRIM = 0.25
 _LOOPS = ("fit", "evaluate", "predict")
 
 
@@ -110,7 +113,9 @@ def _per_step(turn: TimedTurn) -> float:
 def _slowdown(found: Replay) -> Slowdown | None:
     if len(pairs := _pairs(found)) < _FEWEST_TURNS:
         return None
-    mean, error = estimate([log(_per_step(new) / _per_step(old)) for old, new in pairs])
+    # A turn in which another program took a core is set aside.
+    ratios = [log(_per_step(new) / _per_step(old)) for old, new in pairs]
+    mean, error = estimate(ratios, lambda block: float(trim_mean(block, _TRIM)))
     return Slowdown(mean, hypot(error, BETWEEN_PROCESSES))
 
 

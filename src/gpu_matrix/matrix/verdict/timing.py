@@ -15,9 +15,10 @@ from gpu_matrix.slowdown import BETWEEN_PROCESSES, Slowdown, estimate
 
 # These are the prefixes of a Turn's fields. The training steps' fields have none.
 _Work = Literal["", "serial_", "reference_"]
-# A load does not slow a step exactly as it slows a reference. These shares of the references' drift
-# count as error.
-_DRIFT_LEFT, _DRIFT_LEFT_IN_SERIAL_WORK = 0.2, 0.05
+_QUIET_CORES = 1.5  # what the parallel reference keeps busy if nothing else wants them
+# A load does not slow a step exactly as it slows a reference. This share of the references' drift
+# counts as error, and a larger one between two numbers of devices.
+_DRIFT_LEFT, _DRIFT_LEFT_BETWEEN_DEVICES = 0.05, 0.2
 
 
 def slowdown(before: CellResult, after: CellResult, cpu: bool = False) -> Slowdown | None:
@@ -30,7 +31,7 @@ def slowdown(before: CellResult, after: CellResult, cpu: bool = False) -> Slowdo
         _log_step_time(c.turns, cpu, serial) for c in (before, after)
     )
     seconds = "cpu_seconds" if cpu else "seconds"
-    drift_left = serial * _DRIFT_LEFT_IN_SERIAL_WORK * _drift(before, after, f"serial_{seconds}")
+    drift_left = serial * _DRIFT_LEFT * _drift(before, after, f"serial_{seconds}")
     drift_left += (1 - serial) * _DRIFT_LEFT * _drift(before, after, f"reference_{seconds}")
     return Slowdown(new - old, hypot(old_error, new_error, BETWEEN_PROCESSES, drift_left))
 
@@ -40,7 +41,7 @@ def speedup(plain: CellResult, cell: CellResult) -> tuple[float | None, tuple[fl
     if cell is not plain and (measured := slowdown(cell, plain)):
         # A busy host also takes away the idle cores that more devices would have used.
         cores = _cores(cell.turns, "reference_") / _cores(plain.turns, "reference_")
-        least = _DRIFT_LEFT * abs(log(cores))
+        least = _DRIFT_LEFT_BETWEEN_DEVICES * abs(log(cores))
         return measured.ratio, measured._replace(error=max(measured.error, least)).interval()
     reference, seconds = plain.median_epoch_seconds, cell.median_epoch_seconds
     return reference / seconds if reference and seconds else None, None
@@ -50,19 +51,22 @@ def _log_step_time(turns: Sequence[Turn], cpu: bool, serial_share: float) -> tup
     """The logarithm of a step's time over the references' time, and its standard error."""
     seconds = "cpu_seconds" if cpu else "seconds"
     return estimate(
-        [
-            log(_ratio([turn], seconds, "steps"))
-            - serial_share * log(_ratio([turn], f"serial_{seconds}", "reference_runs"))
-            - (1 - serial_share) * log(_ratio([turn], f"reference_{seconds}", "reference_runs"))
-            for turn in turns
-        ]
+        turns,
+        lambda block: (
+            log(_ratio(block, seconds, "steps"))
+            - serial_share * log(_ratio(block, f"serial_{seconds}", "reference_runs"))
+            - (1 - serial_share) * log(_ratio(block, f"reference_{seconds}", "reference_runs"))
+        ),
     )
 
 
 def _serial_share(turns: Sequence[Turn]) -> float:
-    """The share of a step's time in which it uses at most one core. This needs a quiet host."""
+    """The share of a step's time in which it uses at most one core.
+
+    Only a quiet host shows that. On a busy one, both references slow down alike anyway.
+    """
     step, one, every = (_cores(turns, work) for work in ("", "serial_", "reference_"))
-    return min(max((every - step) / (every - one), 0), 1) if every > one else 1
+    return min(max((every - step) / (every - one), 0), 1) if every > _QUIET_CORES * one else 0
 
 
 def _drift(before: CellResult, after: CellResult, field: str) -> float:
