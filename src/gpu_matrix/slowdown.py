@@ -1,6 +1,6 @@
 """How much slower some steps are than others, from times that were taken in turns.
 
-Each block of turns gives the logarithm of a step's time over that of the work which ran right beside it. That
+Each block of turns gives the logarithm of a step's time over that of the work right beside it. That
 work is the other side in a check, and a fixed reference in a matrix.
 """
 

@@ -50,9 +50,9 @@ class LayerCalls(list[LayerCall]):
                 return leaf
             shape = tuple(size or _ANY_SIZE for size in leaf.shape)
             maker = self._makers.get(id(leaf), (None, None))[1]
-            return slots.setdefault(
-                id(leaf), Slot(shape, leaf.dtype, scripts.has_mask(leaf), maker)
-            )
+            # Keras 3.0 has made integers of this layer's input before a probe can see it.
+            dtype = tf.float32 if isinstance(layer, keras.layers.Discretization) else leaf.dtype
+            return slots.setdefault(id(leaf), Slot(shape, dtype, scripts.has_mask(leaf), maker))
 
         named = {
             name: each for name, each in kwargs.items() if name != "training" and each is not None

@@ -21,7 +21,9 @@ _QUIET_CORES = 1.5  # what the parallel reference keeps busy if nothing else wan
 _DRIFT_LEFT, _DRIFT_LEFT_BETWEEN_DEVICES = 0.05, 0.2
 
 
-def slowdown(before: CellResult, after: CellResult, cpu: bool = False) -> Slowdown | None:
+def slowdown(
+    before: CellResult, after: CellResult, cpu: bool = False, drift_share: float = _DRIFT_LEFT
+) -> Slowdown | None:
     """Compare wall time, or with `cpu` processor time. Each cell needs at least two turns."""
     if min(len(before.turns), len(after.turns)) < 2:
         return None
@@ -32,13 +34,15 @@ def slowdown(before: CellResult, after: CellResult, cpu: bool = False) -> Slowdo
     )
     seconds = "cpu_seconds" if cpu else "seconds"
     drift_left = serial * _DRIFT_LEFT * _drift(before, after, f"serial_{seconds}")
-    drift_left += (1 - serial) * _DRIFT_LEFT * _drift(before, after, f"reference_{seconds}")
+    drift_left += (1 - serial) * drift_share * _drift(before, after, f"reference_{seconds}")
     return Slowdown(new - old, hypot(old_error, new_error, BETWEEN_PROCESSES, drift_left))
 
 
 def speedup(plain: CellResult, cell: CellResult) -> tuple[float | None, tuple[float, float] | None]:
     """The speed-up and its 95% interval. Without turns, it is the ratio of the median epochs."""
-    if cell is not plain and (measured := slowdown(cell, plain)):
+    if cell is not plain and (
+        measured := slowdown(cell, plain, False, _DRIFT_LEFT_BETWEEN_DEVICES)
+    ):
         # A busy host also takes away the idle cores that more devices would have used.
         cores = _cores(cell.turns, "reference_") / _cores(plain.turns, "reference_")
         least = _DRIFT_LEFT_BETWEEN_DEVICES * abs(log(cores))
