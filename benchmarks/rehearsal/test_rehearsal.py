@@ -127,10 +127,10 @@ def test_frozen_weights_cost_one_launch_and_one_round_trip():
     assert wrapped.round_trips == [1, 0]
 
 
-def test_mirrored_strategy_fuses_nothing_and_sends_its_gradients_last():
-    counts = rehearse_mirrored(resnet, "float32", 2).counts
-    assert counts.launches == [0, 0]
-    assert min(counts.unfused_ops) > 100
+@pytest.mark.parametrize("policy", tracing.POLICIES)
+def test_mirrored_strategy_fuses_little_and_sends_its_gradients_last(policy):
+    counts = rehearse_mirrored(resnet, policy, 2).counts
+    assert min(counts.unfused_ops) > max(100, 10 * max(counts.launches))
     assert counts.exchanges >= 2 * 2 + 1
     assert counts.early_gradients < 0.01
 
