@@ -11,6 +11,7 @@ from gpu_matrix.environments import project
 from gpu_matrix.errors import InputError
 from gpu_matrix.replay.accepting import ASK_FOR_A_REASON, Acceptance
 
+_PROBLEMS = {"extra_forbidden": "there is no such key", "string_pattern_mismatch": "it is empty"}
 _Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 _Text = Annotated[str, Field(pattern=r"\S")]
 
@@ -62,7 +63,7 @@ def load_settings(root: Path | None) -> Settings:
         settings = Settings.model_validate(project.table(root, "tool.gpu-matrix"))
     except ValidationError as error:
         first = error.errors()[0]
-        problem = "there is no such key" if first["type"] == "extra_forbidden" else first["msg"]
+        problem = _PROBLEMS.get(first["type"], first["msg"])
         key = ".".join(part for part in first["loc"] if isinstance(part, str))
         raise InputError(
             f"{where}.{key}: {problem.removeprefix('Value error, ').rstrip('.')}."

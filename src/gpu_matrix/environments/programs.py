@@ -155,6 +155,8 @@ def _cells(file: Path, name: str) -> list[NotebookCell]:
             )
         text = json.dumps(json.loads(decode(file.read_bytes())))  # Its errors give the line.
         notebook = nbformat.convert(nbformat.reader.reads(text), 4)
+        if odd := {cell.cell_type for cell in notebook.cells} - {"code", "markdown", "raw"}:
+            raise ValueError(f"it has a cell of the unknown type {odd.pop()!r}")
         language = notebook.metadata.get("kernelspec", {}).get("language") or "python"
         cells = [
             NotebookCell(number, re.sub(r"\r\n?", "\n", cell.source), "raises-exception" in tags)

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpu_matrix.cell.replay import rounding
 from gpu_matrix.cell.replay.observations import REDRAWS, Observations, Pair
-from gpu_matrix.cell.replay.sites import Stage, Values
+from gpu_matrix.cell.replay.sites import Site, Stage, Values
 from gpu_matrix.protocol import Draw
 
 # A random site is ranked among redraws in this many steps, and only taken over after that.
@@ -28,8 +28,11 @@ class Repeatable(Protocol):
     def draws(self) -> bool:
         """Whether the step may use random numbers."""
 
-    def nudges(self) -> Values:
-        """New small changes to the weights and to the values that the probes put in."""
+    def nudges(self, about: Collection[Site] = ()) -> Values:
+        """New small changes to the weights and to the values that the probes put in.
+
+        With `about`, large weights that have nothing to do with those sites are left alone.
+        """
 
     def run_again(
         self, keys: Collection[str], reseed: bool = False, nudges: Values | None = None
@@ -110,10 +113,11 @@ def beyond_rounding(
     left = {pair.site.key: pair for pair in pairs}
     base = step.run_again(left) if left else {}
     responses: dict[str, np.ndarray | float] = dict.fromkeys(left, 0.0)
-    for _ in range(_NUDGE_ROUNDS):
+    for number in range(_NUDGE_ROUNDS):
         if not left:
             break
-        nudges = step.nudges()
+        # The first round mostly settles it, and a change to every weight takes much memory.
+        nudges = step.nudges(() if number else [pair.site for pair in left.values()])
         for _ in range(2):  # It goes both ways, so that an input next to a kink crosses it once.
             for key, value in step.run_again(left, nudges=nudges).items():
                 if value.size == base[key].size:

@@ -25,6 +25,7 @@ from multi_gpu.compat import backing_variable, execution, keras
 from multi_gpu_rounding import FLOAT32_EPSILON
 
 STEP = "takes a step"
+_LARGE_ENTRIES = 2**18
 _IN_A_STEP = (Stage.LAYER, Stage.LOSS, Stage.GRADIENT, Stage.UPDATE, Stage.STATE)
 
 
@@ -271,13 +272,24 @@ class Step:
             data.randomness = self.setting.randomness
             data.add(pairs)
 
-    def nudges(self) -> Values:
+    def nudges(self, about: Collection[Site] = ()) -> Values:
         epsilon, found = self._epsilon_of_both, {}
+
+        def is_wanted(value: np.ndarray, label: str, maker: str) -> bool:
+            is_near = any(label in site.label or maker in site.makers for site in about)
+            return is_near or not about or value.size < _LARGE_ENTRIES
+
         for entry in (each for each in self.paired.inventory.weights if each.facts.trainable):
-            value = self.start.value(entry.variable)
-            found[entry.facts.key] = rounding.nudge(value, epsilon, self._random)
+            if is_wanted(
+                value := self.start.value(entry.variable), entry.facts.label, entry.facts.maker
+            ):
+                found[entry.facts.key] = rounding.nudge(value, epsilon, self._random)
         for key, site in self.sites.items():
             if site.stage in (Stage.BATCH, Stage.LAYER, Stage.GRADIENT) and key in self.theirs:
+                if site.of_weight and not is_wanted(
+                    self.theirs[key], site.label.removeprefix("gradient of "), ""
+                ):
+                    continue
                 # The optimizer gets its gradients exactly, and works in the weights' precision.
                 own = FLOAT32_EPSILON if site.of_weight else epsilon
                 found[key] = rounding.nudge(self.theirs[key], own, self._random, summed=site.sparse)

@@ -107,7 +107,14 @@ def test_a_notebook_starts_in_its_folder_and_installs_nothing(run, tmp_path, mon
 
 @pytest.mark.parametrize(
     "text",
-    ["", "[]", '{"nbformat": 4}', '{"nbformat": 9, "cells": []}', '{"nbformat": 4, "cells": [1]}'],
+    [
+        "",
+        "[]",
+        '{"nbformat": 4}',
+        '{"nbformat": 9, "cells": []}',
+        '{"nbformat": 4, "cells": [1]}',
+        '{"nbformat": 4, "metadata": {}, "cells": [{"cell_type": "Code", "metadata": {}}]}',
+    ],
 )
 def test_a_damaged_notebook_is_named(tmp_path, text):
     (tmp_path / "a.ipynb").write_text(text)
