@@ -125,7 +125,8 @@ def run_outside_tapes(work: Callable[[], Any]) -> Any:
 def steps_per_execution(model: keras.Model) -> int:
     """How many batches one call of a step function takes."""
     steps = model.steps_per_execution if KERAS_3 else model._steps_per_execution
-    return 1 if steps is None else int(steps)
+    # Keras 2 keeps the number in a variable, which `int` refuses if a strategy has mirrored it.
+    return int(steps.numpy() if isinstance(steps, tf.Variable) else steps or 1)
 
 
 def batches_of_call(model: keras.Model, source: Batches) -> Iterator[Any]:

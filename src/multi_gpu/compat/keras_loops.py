@@ -16,7 +16,6 @@ VALIDATION_FLAG = "_use_cached_eval_dataset"
 """The argument by which `fit` tells `evaluate` that it is validating."""
 RUNNER_MAKER = "_get_test_function_runner"
 """The method that fetches the step function for Keras 2's `evaluate`."""
-_STEPS_PER_EXECUTION = "steps_per_execution" if KERAS_3 else "_steps_per_execution"
 
 
 class OneBatch(tf.data.Iterator):
@@ -98,16 +97,10 @@ def end_epoch_early(source: Any) -> None:
         source.data_adapter.on_epoch_end()
 
 
-def batches_per_execution(model: keras.Model) -> int:
-    """Keras 2 keeps the number in a variable, which a strategy mirrors."""
-    steps = vars(model).get(_STEPS_PER_EXECUTION)
-    return 1 if steps is None else int(getattr(steps, "numpy", lambda: steps)())
-
-
 @contextmanager
 def one_step_per_execution(model: keras.Model) -> Iterator[None]:
     """Have the model's step functions take one batch in each call."""
-    name = _STEPS_PER_EXECUTION
+    name = "steps_per_execution" if KERAS_3 else "_steps_per_execution"
     before = vars(model).get(name)
     vars(model)[name] = 1 if KERAS_3 else None
     try:

@@ -93,7 +93,7 @@ class Loop:
         """With `steps_per_execution` there are several, and each is a step of its own."""
         found: list[Nest] = []
         read = self.watcher.of_the_program(next)
-        for _ in range(keras_loops.batches_per_execution(self.handle)):
+        for _ in range(calls.steps_per_execution(self.handle)):
             try:
                 with self.watcher.muted():
                     found.append(read(source))
