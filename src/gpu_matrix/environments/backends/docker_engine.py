@@ -136,6 +136,7 @@ class Engine:
                     raise HostError(f"{self.name} refused: {failure}")
 
     def build(self, context: Path, tag: str, arguments: Mapping[str, str], log: Path) -> None:
+        log.parent.mkdir(parents=True, exist_ok=True)
         with self._translated(), log.open("a", encoding="utf-8", buffering=1) as output:
             events = self._api.build(
                 path=str(context),

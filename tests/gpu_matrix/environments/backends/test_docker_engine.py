@@ -61,7 +61,7 @@ def test_a_failed_build_or_pull_is_read_from_either_field(serve, tmp_path, event
     engine = Engine.connect()
     (tmp_path / "Dockerfile").write_text("FROM scratch")
     with pytest.raises(BuildError, match="no luck"):
-        engine.build(tmp_path, "tag", {}, tmp_path / "log")
+        engine.build(tmp_path, "tag", {}, tmp_path / "new folder" / "log")
     with pytest.raises(HostError, match="Docker refused: no luck"):
         engine.pull("tag")
 
