@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import Specifier
 from packaging.version import Version
 
 from gpu_matrix.environments import project, pythons, resolving, sources
@@ -136,6 +137,7 @@ def _lay_over(before: _Have, now: _Have, given: Sequence[str]) -> Sides:
     notes, left_out = [*before.notes, *now.notes], before.wanted.left_out | base.left_out
     if given:
         lines = [sources.read("--new", each, base.python).lines for each in given]
+        _refuse_what_is_too_old([line for each in lines for line in each], base.python)
         after = gather(lines, base.cuda, base.python, inherited=base.indexes)
         new, left_out = resolving.lay_over(now.resolved, after), left_out | after.left_out
         moved = [name for name, pair in now.resolved.changes_to(new).items() if all(pair)]
@@ -148,16 +150,19 @@ def _lay_over(before: _Have, now: _Have, given: Sequence[str]) -> Sides:
 
 def _refuse_what_is_too_old(lines: Sequence[Line], python: str) -> None:
     """uv would only say that such a release has no wheel for this Python."""
+    markers = pythons.marker_values(python)
     for name in ("tensorflow", "keras"):
         with suppress(ValueError):  # uv names a line that is no requirement.
             own = (line for line in lines if family(line.name) == name and not line.constrains)
-            for line in [each for each in own if each.applies_to(pythons.marker_values(python))][
-                -1:
-            ]:
-                allowed = Requirement(line.text).specifier
-                bounds = (Version(each.version.removesuffix(".*")) for each in allowed)
-                if resolving.OLDEST not in allowed and max(bounds) <= resolving.OLDEST:
-                    raise InputError(f"{line} is too old. {resolving.TOO_OLD}")
+            last = [each for each in own if each.applies_to(markers)][-1:]
+            if last and any(map(_ends_too_early, Requirement(last[0].text).specifier)):
+                raise InputError(f"{last[0]} is too old. {resolving.TOO_OLD}")
+
+
+def _ends_too_early(bound: Specifier) -> bool:
+    if bound.operator in (">", ">=", "!=") or bound.contains(resolving.OLDEST):
+        return False
+    return Version(bound.version.removesuffix(".*")) <= resolving.OLDEST
 
 
 def _listed(names: Sequence[str]) -> str:

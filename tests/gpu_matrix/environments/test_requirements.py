@@ -59,7 +59,7 @@ def test_a_file_as_people_have_it_gives_the_environment_of_a_clean_one(user, con
         ("keras @ file:///croot/keras_1769/build", "pip list --format=freeze"),
         ("keras==3.9.0 --hash=sha256:" + "0" * 64, "(?i)do not match the hashes"),
         ("a @ http://ci:${NOT_SET}@localhost/a.whl", "NOT_SET is not set"),
-        ("tensorflow==2.14.0", r"oldest supported is 2\.15"),
+        ("tensorflow==2.11.1", r"goes back to TensorFlow 2\.12"),
         ("keras-nightly\nkeras", "install the same modules"),
         ("numpy\n--require-hashes", "has no hash"),
     ],

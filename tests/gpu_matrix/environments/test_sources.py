@@ -118,6 +118,11 @@ def test_a_tensorflow_that_is_too_old_says_what_can_be_done(user, line):
         user.sides([line], NEW)
 
 
+@pytest.mark.parametrize("line", ["tensorflow>2.12", "tensorflow>=2.4,!=2.12.*", "tensorflow~=2.4"])
+def test_a_low_bound_that_allows_later_releases_is_not_too_old(user, line):
+    assert user.sides([line], NEW).old.version("tensorflow") >= "2.18"
+
+
 def test_a_setup_script_that_is_no_package_is_never_run(user):
     Path("setup.py").write_text(f"open({str(Path('ran').resolve())!r}, 'w')")
     Path("requirements.txt").write_text("tensorflow==2.18.0")
