@@ -51,12 +51,13 @@ def confine(plan: Plan) -> tuple[View, Path]:
 def _in_a_container(plan: Plan, mounted: dict[str, str]) -> tuple[View, Path]:
     paths = Paths(originals={source: place for place, source in mounted.items()})
     view = View(plan, paths, dict.fromkeys([*plan.kept, "/tmp", SHARED_MEMORY], True))
-    for folder in (plan.store, plan.folder, plan.home, *map(os.path.dirname, plan.places)):
-        with suppress(OSError):  # a string that only looks like a path
-            Path(folder).mkdir(parents=True, exist_ok=True)
     for place, source in mounted.items():
         Path(place).parent.mkdir(parents=True, exist_ok=True)
         view.add(Path(source), Path(place))
+    # These come last, since the view does not fill a folder that is there already.
+    for folder in (plan.store, plan.folder, plan.home, *map(os.path.dirname, plan.places)):
+        with suppress(OSError):  # a string that only looks like a path
+            Path(folder).mkdir(parents=True, exist_ok=True)
     return view, Path(plan.store)
 
 

@@ -227,3 +227,11 @@ def test_without_a_way_to_confine_it_the_script_is_not_started(sandbox, calls, r
     with pytest.raises(HostError, match=reason):
         sandbox.run("print('it ran')")
     assert "it ran" not in sandbox.log.read_text()
+
+
+def test_a_script_that_starts_deep_in_a_repository_finds_its_files(sandbox):
+    sandbox.write({".git/HEAD": b"", "a/beside": b"1", "a/b/rows": b"2"})
+    sandbox.project /= "a/b"
+    assert "found 12" in sandbox.run(
+        "print('found', open('../beside').read() + open('rows').read())"
+    )
