@@ -114,7 +114,8 @@ OWN_CODE = "own code"
 """The kind of a call that is a step of the program's own, outside Keras's loops."""
 
 TO_FOLLOWER, TO_LEADER = "to-follower.pipe", "to-leader.pipe"
-SUSPECTS_FILE = "suspects.json"
+# The host writes these while the sides run.
+SUSPECTS_FILE, TIMED_FILE = "suspects.json", "timed.json"
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ class Request:
     other_code: bool = False  # The other side runs another version of the program.
     other_devices: bool = False  # The other side has another number of them.
     trial: int | None = None  # If given, it replays nothing, and trains a perturbed run alone.
-    timed: Timed | None = None  # If given, it compares nothing, and takes turns at these steps.
+    is_timed: bool = False  # It compares nothing, and takes turns at the steps in TIMED_FILE.
 
     @property
     def may_work_otherwise(self) -> bool:
@@ -163,9 +164,7 @@ class Request:
     def from_json(cls, text: str) -> "Request":
         fields = json.loads(text)
         script = fields["script"] and ScriptSpec.from_fields(fields["script"])
-        timed = fields["timed"] and Timed(**fields["timed"])
-        limits = Limits(**fields["limits"])
-        return cls(**fields | {"limits": limits, "script": script, "timed": timed})
+        return cls(**fields | {"limits": Limits(**fields["limits"]), "script": script})
 
 
 @dataclass
@@ -306,8 +305,19 @@ class Reproduction:
 
 
 @dataclass
+class Start:
+    """A program's way from its first line to the end of TensorFlow's import."""
+
+    seconds: float
+    peak_bytes: int
+
+
+@dataclass
 class TimedTurn:
-    """Some steps that a side took while the other stood still. The first turn is its start."""
+    """Some steps that a side took while the other stood still.
+
+    The first turn is the way from the end of TensorFlow's import to the end of the first step.
+    """
 
     steps: int
     seconds: float
@@ -325,6 +335,7 @@ class Report:
     note: str | None = None
     not_compared: str | None = None  # a whole part of the program
     metric_value: float | None = None  # of a perturbed run
+    start: Start | None = None
     turn: TimedTurn | None = None
     edit: str | None = None  # a diff that puts the wrapper in the place of a strategy
     ending: Ending | None = None

@@ -34,7 +34,7 @@ class MadeUpBackend:
 
     def __init__(self, monkeypatch):
         self.leader, self.follower = [ends()], [call(), ends()]
-        self.started = []
+        self.started, self.started_for_timing = [], []
         self.step_seconds = {}  # For each side that is timed, the seconds of one step in each turn.
         use_backend(monkeypatch, self)
         monkeypatch.setattr(base, "_POLL_SECONDS", 0)
@@ -43,11 +43,11 @@ class MadeUpBackend:
     def start(self, jobs):
         [job] = jobs
         request = Request.from_json((job.work_dir / job.arguments[-1]).read_text())
-        self.started += [] if request.timed else [(job, request)]
+        (self.started_for_timing if request.is_timed else self.started).append((job, request))
         # A real side answers the host's suspects, however few reproducers it finds.
         items = [*(self.leader if request.leads else self.follower)]
         items += [] if request.leads else [None] * len(self.leader) + [Report(has_searched=True)]
-        if request.timed:
+        if request.is_timed:
             turns = self.step_seconds.get("old" if request.leads else "new", ())
             items = [*(Report(turn=TimedTurn(1, each, 10**9)) for each in turns), ends()]
 

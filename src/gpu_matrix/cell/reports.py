@@ -1,11 +1,13 @@
-"""Writes what a cell has to tell the host."""
+"""Writes what a cell has to tell the host, and reads what the host tells it later."""
 
 import errno
 import json
 import os
 import re
+import resource
 import shutil
 import tempfile
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from gpu_matrix.sandbox import inside
 
 # The host reads these as one of a few fixed words, or as code.
 _NOT_FOR_THE_USER = {"kind", "outcome", "stage", "statistic", "variables", "packages"}
+_POLL_SECONDS = 0.02
 
 
 class Reporter:
@@ -32,6 +35,18 @@ class Reporter:
         line = json.dumps(_for_the_user(asdict(report)), ensure_ascii=False)
         # A file's name may hold bytes that are no text, and the host would refuse the line.
         os.write(self._descriptor, line.encode(errors="replace") + b"\n")
+
+
+def wait_for_the_host(file: Path) -> Any:
+    """The content of a JSON file, once the host has written it."""
+    while not file.exists():
+        time.sleep(_POLL_SECONDS)
+    return json.loads(file.read_bytes())
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def described(error: BaseException) -> str:

@@ -1,8 +1,6 @@
 """One cell's training run, and what is recorded about it."""
 
 import math
-import resource
-import sys
 import time
 import warnings
 from collections import defaultdict
@@ -16,6 +14,7 @@ import numpy as np
 
 from gpu_matrix.cell import devices, health
 from gpu_matrix.cell.determinism import naming_refused_ops
+from gpu_matrix.cell.reports import peak_bytes
 from gpu_matrix.cell.setup import describe_machine, set_up
 from gpu_matrix.cell.spread import measure_spread
 from gpu_matrix.cell.timing import ENOUGH_TURNS, Timer
@@ -136,7 +135,6 @@ class Training:
         `problem`, if it is not None, says why the training counts for nothing.
         """
         spec, trainee, digests = self._spec, self._trainee, self._digests
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         facts = {
             "simulated": spec.simulated,
             "first_epoch_seconds": self.epoch_seconds[0],
@@ -145,7 +143,7 @@ class Training:
             "metric": spec.workload.metric,
             "accuracy": _metric_of(self._scores, spec),
             "weights_sha256": hash_arrays(digests) if digests[1:] else digests[0],
-            "peak_memory_bytes": peak if sys.platform == "darwin" else peak * 1024,
+            "peak_memory_bytes": peak_bytes(),
             "provenance": {**self._provenance, **describe_machine()},
             "notes": self._notes,
             "own_strategy": self._has_strategy,

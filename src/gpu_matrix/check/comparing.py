@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from gpu_matrix.check import timing
 from gpu_matrix.check.judging import judge
 from gpu_matrix.check.preparing import Side
 from gpu_matrix.check.records import Change, Reproducer, UpgradeCheck
+from gpu_matrix.check.timed_run import TimedRun
 from gpu_matrix.environments.backends.base import Job, wait_for
 from gpu_matrix.environments.backends.gpus import Gpu
 from gpu_matrix.environments.host import Host
@@ -72,25 +74,24 @@ class Checker:
             other_devices=(old.devices or 1) != (new.devices or 1),
         )
         requests = [replace(request, script=s.files.spec, devices=s.devices) for s in (old, new)]
-        found = wait_for(
-            replay(
-                self.host.backend,
-                jobs,
-                requests,
-                lambda f: on_news(judged(f), f.progress),
-                suspects,
-            )
-        )
-        check = judged(found, is_final=True)
-        changes = sought(check)
-        for each in found.reproductions:
-            changes[each.suspect].reproducer = Reproducer(
-                source=each.source, old_output=each.old_output, new_output=each.new_output
-            )
-        if self.times_steps and not on_news(check, None):
-            self.tell("Timing both sides in turns")
-            seconds = time.monotonic() - started
-            timing.add_timing(check, self.host.backend, found, requests, seconds, self.max_slowdown)
+        with closing(TimedRun(self.host.backend, requests)) as timed_run:
+
+            def on_reports(found: Replay) -> bool:
+                if self.times_steps:
+                    timed_run.start_beside(found)
+                return on_news(judged(found), found.progress)
+
+            found = wait_for(replay(self.host.backend, jobs, requests, on_reports, suspects))
+            check = judged(found, is_final=True)
+            changes = sought(check)
+            for each in found.reproductions:
+                changes[each.suspect].reproducer = Reproducer(
+                    source=each.source, old_output=each.old_output, new_output=each.new_output
+                )
+            if self.times_steps and not on_news(check, None):
+                self.tell("Timing both sides in turns")
+                seconds = time.monotonic() - started
+                timing.add_timing(check, timed_run, found, seconds, self.max_slowdown)
         return check
 
     def _blank(self, old: Side, new: Side) -> UpgradeCheck:

@@ -1,13 +1,14 @@
 """Runs a program on two sides at once, and collects what they report."""
 
-import json
 import os
 import tempfile
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from pydantic_core import to_json
 
 from gpu_matrix.environments.backends.base import Backend, Job
 from gpu_matrix.environments.worker import Worker
@@ -23,6 +24,7 @@ from gpu_matrix.protocol import (
     Report,
     Reproduction,
     Request,
+    Start,
     Suspect,
     TimedTurn,
 )
@@ -43,12 +45,14 @@ class Replay:
     reproductions: list[Reproduction] = field(default_factory=list)
     has_searched: bool = False
     edits: dict[str, None] = field(default_factory=dict)
+    starts: list[Start | None] = field(default_factory=lambda: [None, None])
     turns: list[list[TimedTurn]] = field(default_factory=lambda: [[], []])
     jobs: Sequence[Job] = ()  # as they were last started
 
     def add(self, side: int, report: Report) -> None:
         self.packages[side] = report.packages or self.packages[side]
         self.endings[side] = report.ending or self.endings[side]
+        self.starts[side] = report.start or self.starts[side]
         self.progress = report.progress or self.progress
         self.has_searched |= report.has_searched
         if report.call:
@@ -94,10 +98,10 @@ def replay(
     while True:
         found = Replay(jobs=jobs)
         with ExitStack() as processes:
-            workers = _start(backend, jobs, requests, processes)
+            workers = start_sides(backend, jobs, requests, processes)
             while not _is_over(workers):
                 yield
-                if _collect(workers, found) and on_news(found):
+                if collect(workers, found) and on_news(found):
                     return found
             if wanted := all(found.endings) and suspects(found):
                 yield from _search(workers, found, wanted, requests[FOLLOWER].limits.search_seconds)
@@ -110,8 +114,8 @@ def replay(
         jobs = again
 
 
-def _start(
-    backend: Backend, jobs: list[Job], requests: Sequence[Request], processes: ExitStack
+def start_sides(
+    backend: Backend, jobs: Sequence[Job], requests: Sequence[Request], processes: ExitStack
 ) -> list[Worker]:
     jobs[LEADER].work_dir.mkdir(parents=True, exist_ok=True)
     shared = tempfile.TemporaryDirectory(dir=jobs[LEADER].work_dir, ignore_cleanup_errors=True)
@@ -135,7 +139,13 @@ def _start(
     ]
 
 
-def _collect(workers: Sequence[Worker], found: Replay) -> bool:
+def tell(workers: Sequence[Worker], file: str, message: object) -> None:
+    """Write a file for which the sides are waiting."""
+    write_atomically(workers[LEADER].folder / file, to_json(message), mode=0o644)
+
+
+def collect(workers: Sequence[Worker], found: Replay) -> bool:
+    """Add the new reports to `found`, and say whether there were any."""
     reports = [(side, report) for side, worker in enumerate(workers) for report in worker.news()]
     for side, report in reports:
         found.add(side, report)
@@ -154,12 +164,11 @@ def _is_over(workers: Sequence[Worker]) -> bool:
 def _search(
     workers: Sequence[Worker], found: Replay, suspects: list[Suspect], seconds: float
 ) -> Generator[None, None, None]:
-    path = workers[FOLLOWER].folder / SUSPECTS_FILE
-    write_atomically(path, json.dumps(list(map(asdict, suspects))), mode=0o644)
+    tell(workers, SUSPECTS_FILE, suspects)
     # The sides stop between two candidates, so the last one may run past the limit.
     deadline = time.monotonic() + 2 * seconds
     while not (found.has_searched or any(each.has_exited for each in workers)):
         if time.monotonic() > deadline:
             return
         yield
-        _collect(workers, found)
+        collect(workers, found)

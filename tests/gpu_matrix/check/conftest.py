@@ -1,9 +1,11 @@
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from gpu_matrix.check import preparing
+from gpu_matrix.check import command, preparing
+from gpu_matrix.check.comparing import Checker
 from gpu_matrix.check.records import load_check
 from gpu_matrix.cli import main
 from gpu_matrix.environments.pins import Pin
@@ -15,6 +17,14 @@ OLD, NEW = (
     for k in ("3.1.0", "3.2.0")
 )
 FOLDER = Path("artifacts/check")
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    def checker(*args, **kwargs):
+        return replace(Checker(*args, **kwargs), times_steps=False)
+
+    monkeypatch.setattr(command, "Checker", checker)
 
 
 @pytest.fixture

@@ -17,7 +17,15 @@ from gpu_matrix.check.records import load_check
 from gpu_matrix.environments.backends import gpus
 from gpu_matrix.environments.backends.base import Exit
 from gpu_matrix.errors import ResultsError
-from gpu_matrix.protocol import SUSPECTS_FILE, Outcome, Progress, Report, Reproduction, SavedFile
+from gpu_matrix.protocol import (
+    SUSPECTS_FILE,
+    Outcome,
+    Progress,
+    Report,
+    Reproduction,
+    SavedFile,
+    Start,
+)
 from tests.gpu_matrix.check.conftest import FOLDER
 from tests.gpu_matrix.made_up import MadeUpBackend, call, differs, ends
 
@@ -294,11 +302,40 @@ def take(*ratios):
 def test_a_slower_step_is_a_finding_only_past_the_limit(
     check, sides, monkeypatch, ratios, options, code, words
 ):
-    for name in ("_LEAST_SECONDS", "_MOST_SECONDS"):  # All turns count, however busy the machine.
+    for name in ("_WANTED_TURNS", "_MOST_SECONDS"):  # All turns count, however busy the machine.
         monkeypatch.setattr(timing, name, 10**6)
     sides.step_seconds = take(*ratios)
     found = check(*options)
     assert found.code == code and words in found.out and "speed-up" not in found.out
+
+
+@pytest.mark.parametrize(("loaded_bytes", "early_starts"), [(10**8, 2), (10**10, 0)])
+def test_the_timed_run_starts_during_the_comparison_unless_the_program_is_large(
+    check, sides, loaded_bytes, early_starts
+):
+    seen = []
+    sides.leader = [Report(start=Start(2, 10**8)), ends()]
+    sides.follower = [
+        Report(start=Start(3, loaded_bytes)),
+        lambda _: seen.append(len(sides.started_for_timing)),
+        call(),
+        ends(),
+    ]
+    sides.step_seconds = take(1)
+    assert "Time to the first step: 2.1 -> 3.1 s." in check().out
+    assert (seen, len(sides.started_for_timing)) == ([early_starts], 2)
+
+
+def test_the_timed_run_gets_the_variables_with_which_the_program_started_again(check, sides):
+    def asks_for_a_variable(job):
+        return ends() if "LATE" in job.variables else ends(Outcome.RESTART, variables={"LATE": "1"})
+
+    start = Report(start=Start(1, 10**8))
+    sides.leader, sides.follower = [start, ends()], [start, call(), asks_for_a_variable]
+    sides.step_seconds = take(1)
+    assert check().stored.timing
+    given = [job.variables.get("LATE") for job, _ in sides.started_for_timing]
+    assert given == [None, None, None, "1"]
 
 
 def test_a_limit_that_cannot_be_tested_is_not_passed(check, sides):

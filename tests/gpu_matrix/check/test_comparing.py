@@ -13,7 +13,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpu_matrix.check import timing
 from gpu_matrix.replay.explanation import Kind
 from tests.gpu_matrix.check.conftest import NEW
 from tests.gpu_matrix.forking import ForkingBackend
@@ -29,7 +28,7 @@ def forking():
 
 
 @pytest.fixture
-def planted(check, forking, monkeypatch):
+def timed(check, forking, monkeypatch):
     def start(jobs):
         [job] = jobs
         variables = {"UPGRADED": "1"} if job.software == NEW.software else {}
@@ -37,9 +36,13 @@ def planted(check, forking, monkeypatch):
 
     nothing = dict.fromkeys(("prepare", "locate", "close"), lambda *_: "")
     use_backend(monkeypatch, SimpleNamespace(name="venv", start=start, **nothing))
-    monkeypatch.setattr(timing, "add_timing", lambda *_: None)  # test_projects.py has that.
     shutil.copy(PLANTED, "train.py")
     return lambda *arguments, budget="1h": check("--budget", budget, "--", *arguments)
+
+
+@pytest.fixture
+def planted(timed, untimed):
+    return timed
 
 
 def line_of(code):
@@ -80,6 +83,13 @@ def test_every_call_is_checked_and_the_repeats_of_a_line_count_together(planted)
     calls = [(each.kind, each.count, each.explanation.kind) for each in found.stored.fits]
     assert calls == [("fit", 1, "identical"), ("predict", 3, "identical"), ("fit", 3, "identical")]
     assert found.code == 0 and "Seen: 7 calls, 21 of 21 steps, and the script's end" in found.out
+
+
+def test_a_second_run_of_each_side_times_its_steps(timed):
+    timing = timed("trains on").stored.timing
+    assert timing.kind == "fit" and timing.turns >= 3
+    assert timing.interval[0] < timing.ratio < timing.interval[1]
+    assert min(timing.first_step_seconds) > max(timing.step_seconds)
 
 
 def test_the_budget_shortens_a_fit_and_the_script_still_ends(planted):

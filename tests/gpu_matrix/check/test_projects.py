@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from gpu_matrix import assets
-from gpu_matrix.check import timing
 from gpu_matrix.check.records import load_check
 from gpu_matrix.cli import main
 from gpu_matrix.environments import installers, sources
@@ -36,11 +35,6 @@ def check(tmp_path):
         return load_check(tmp_path / "out" / "check")
 
     return run
-
-
-@pytest.fixture
-def untimed(monkeypatch):
-    monkeypatch.setattr(timing, "add_timing", lambda *_: None)
 
 
 def replace_in(file, old, new):

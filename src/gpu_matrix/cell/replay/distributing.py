@@ -30,7 +30,7 @@ class Distribution:
         self._count = cell.gpus if cell else request.devices
         self._shards = cell.shards if cell else None
         self._wraps = not cell.plain if cell else (request.devices or 0) > 1
-        self._tells = cell is None and request.timed is None and self._wraps
+        self._tells = cell is None and not request.is_timed and self._wraps
         self._has_strategy = self._is_in_the_wrapper = False
         self._handles: dict[keras.Model, keras.Model] = {}
         self._unsplit: dict[str, None] = {}

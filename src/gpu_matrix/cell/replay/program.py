@@ -18,9 +18,9 @@ import wrapt
 
 from gpu_matrix.cell import seeds
 from gpu_matrix.cell.replay.channel import END, Channel
-from gpu_matrix.cell.reports import Reporter, described
+from gpu_matrix.cell.reports import Reporter, described, peak_bytes
 from gpu_matrix.cell.script.running import crash, run_script
-from gpu_matrix.protocol import SPEC_VARIABLE, Ending, Outcome, Report, Request, read_spec
+from gpu_matrix.protocol import SPEC_VARIABLE, Ending, Outcome, Report, Request, Start, read_spec
 
 if TYPE_CHECKING:
     from gpu_matrix.cell.replay.watcher import Watcher
@@ -78,6 +78,8 @@ class Program:
             return
         self._is_starting = True
         self._refuse_other_backends()
+        if not self._request.is_timed:  # No probe has slowed the program yet.
+            self._report(Report(start=Start(time.monotonic() - self._started, peak_bytes())))
         try:
             self._place_hooks()
         except Exception as error:  # It must not pass for an error of the program's import.
@@ -92,12 +94,10 @@ class Program:
 
         add_later_names()
         request, folder, report = self._request, self._folder, self._report
-        if request.timed:
-            from gpu_matrix.cell.replay.turns import TimingHooks, Turns
+        if request.is_timed:
+            from gpu_matrix.cell.replay.turns import TimingHooks
 
-            TimingHooks(
-                request, Turns(request, folder, report, self._started), report, self._patches
-            )
+            TimingHooks(request, folder, report, self._patches)
         else:
             from gpu_matrix.cell.replay.watching import start_watching
 
@@ -113,7 +113,7 @@ class Program:
     def _end_unwatched(self, ending: Ending) -> NoReturn:
         """The process stays until the host ends it, since a pipe that nobody holds is emptied."""
         self._report(Report(ending=ending))
-        if not self._request.timed:
+        if not self._request.is_timed:
             self._channel.send({"kind": END, "outcome": ending.outcome})
         threading.Event().wait()
         raise AssertionError

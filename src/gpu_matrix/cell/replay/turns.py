@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import resource
 import subprocess
 import threading
 import time
@@ -16,9 +15,18 @@ from unittest import mock
 import tensorflow as tf
 
 from gpu_matrix.cell import frames, seeds
+from gpu_matrix.cell.fit_arguments import callbacks_in
 from gpu_matrix.cell.replay.distributing import Distribution
-from gpu_matrix.cell.reports import Reporter
-from gpu_matrix.protocol import TO_FOLLOWER, TO_LEADER, Report, Request, TimedTurn
+from gpu_matrix.cell.reports import Reporter, peak_bytes, wait_for_the_host
+from gpu_matrix.protocol import (
+    TIMED_FILE,
+    TO_FOLLOWER,
+    TO_LEADER,
+    Report,
+    Request,
+    Timed,
+    TimedTurn,
+)
 from multi_gpu.compat import execution, keras, keras_loops, models, probing
 from multi_gpu.compat.types import Logs
 
@@ -39,22 +47,17 @@ done"""
 class Turns:
     """The leader takes some steps, and then the follower takes as many."""
 
-    def __init__(self, request: Request, folder: Path, report: Reporter, started: float) -> None:
-        assert request.timed
+    def __init__(self, leads: bool, most_steps: int, folder: Path, report: Reporter) -> None:
         self.count = 0  # of all steps
         self.has_traced = False  # since the last step
-        self._leads, self._report, self._most = (
-            request.leads,
-            report,
-            request.timed.most_steps_per_turn,
-        )
-        pipes = [folder / TO_FOLLOWER, folder / TO_LEADER][:: 1 if request.leads else -1]
+        self._leads, self._report, self._most = leads, report, most_steps
+        pipes = [folder / TO_FOLLOWER, folder / TO_LEADER][:: 1 if leads else -1]
         self._pauser = subprocess.Popen(
             ["/bin/sh", "-c", _PAUSER, "sh", *pipes],
             **dict.fromkeys(("stdin", "stdout"), subprocess.PIPE),  # type: ignore[call-overload]
             text=True,
         )
-        self._wanted, self._seconds, self._since = 1, 0.0, started
+        self._wanted, self._seconds, self._since = 1, 0.0, time.monotonic()
         self._steps = self._timed_steps = self._traces_in_a_row = 0
 
     def skip_to_now(self) -> None:
@@ -78,8 +81,9 @@ class Turns:
     def _hand_over(self, is_first: bool) -> None:
         gpus = [each.name for each in tf.config.list_logical_devices("GPU")]
         on_gpus = max((tf.config.experimental.get_memory_info(g)["peak"] for g in gpus), default=0)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        self._report(Report(turn=TimedTurn(self._timed_steps, self._seconds, peak, on_gpus)))
+        self._report(
+            Report(turn=TimedTurn(self._timed_steps, self._seconds, peak_bytes(), on_gpus))
+        )
         print(
             "none" if is_first and self._leads else self._steps, file=self._pauser.stdin, flush=True
         )
@@ -118,10 +122,11 @@ class _Steps(keras.callbacks.Callback):
 
 class TimingHooks:
     def __init__(
-        self, request: Request, turns: Turns, report: Reporter, patches: ExitStack
+        self, request: Request, folder: Path, report: Reporter, patches: ExitStack
     ) -> None:
-        assert request.timed
-        self._timed, self._turns, self._patches = request.timed, turns, patches
+        """It returns only when the comparison is over."""
+        self._timed, self._patches = Timed(**wait_for_the_host(folder / TIMED_FILE)), patches
+        self._turns = Turns(request.leads, self._timed.most_steps_per_turn, folder, report)
         self._thread, self._position = threading.get_ident(), 0
         self._is_inside = self._has_updated = False
         self._updating: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -167,16 +172,15 @@ class TimingHooks:
         self._position += method == self._timed.method
         bound = signature.bind(self._distribution.handle_for(args[0]), *args[1:], **kwargs)
         given = bound.arguments
+        own = callbacks_in(given.get("callbacks"))
         if is_timed or method == "fit":
-            own = tf.nest.flatten(
-                getattr(given.get("callbacks"), "callbacks", given.get("callbacks"))
-            )
-            given["callbacks"] = [
-                *filter(None, own),
-                _Steps(self._turns if is_timed else None, method),
-            ]
+            given["callbacks"] = [*own, _Steps(self._turns if is_timed else None, method)]
         if method == "fit":
-            given |= {"validation_steps": 1} | ({"epochs": _ENDLESS_EPOCHS} if is_timed else {})
+            given["validation_steps"] = 1
+        if method == "fit" and is_timed:
+            given["epochs"] = _ENDLESS_EPOCHS
+            if not own:  # This call never returns, so only a callback could use a validation.
+                given["validation_freq"] = _ENDLESS_EPOCHS
         self._is_inside, before = True, -1
         try:
             # A short call is repeated until the host has enough turns, or its data is used up.

@@ -1,7 +1,6 @@
 """Tries candidates on both sides, once the program has ended, and keeps those that confirm."""
 
 import io
-import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
@@ -12,11 +11,11 @@ from gpu_matrix.cell.replay.reproducers.outputs import shows_the_change
 from gpu_matrix.cell.replay.reproducers.source import SEEDING, NotStockError, script
 from gpu_matrix.cell.replay.side import Call, Sample, Side
 from gpu_matrix.cell.replay.sites import LOSS, Activity, Stage
+from gpu_matrix.cell.reports import wait_for_the_host
 from gpu_matrix.protocol import SUSPECTS_FILE, Report, Reproduction, Suspect
 from multi_gpu.compat import KERAS_3, keras
 
 _MOST_CANDIDATES = 12
-_POLL_SECONDS = 0.05
 
 
 def search(side: Side, initializers: Initializers, patches: ExitStack) -> None:
@@ -27,9 +26,7 @@ def search(side: Side, initializers: Initializers, patches: ExitStack) -> None:
     while side.leads:
         asked = side.channel.receive()
         side.channel.send({"kind": "printed", "outputs": _printed(asked["source"], asked["seeds"])})
-    while not (side.folder / SUSPECTS_FILE).exists():
-        time.sleep(_POLL_SECONDS)
-    suspects = [Suspect(**each) for each in json.loads((side.folder / SUSPECTS_FILE).read_bytes())]
+    suspects = [Suspect(**each) for each in wait_for_the_host(side.folder / SUSPECTS_FILE)]
     calls = {call.number: call for call in side.calls.values()}
     sources = [
         [
