@@ -53,8 +53,8 @@ def losses_not_finite(logs: Mapping[str, object]) -> list[str]:
     ]
 
 
-def trained_weights(model: keras.Model) -> list[Weight]:
-    """The weights that training should move. Moving averages would move without it."""
+def weights_that_should_move(model: keras.Model) -> list[Weight]:
+    """Moving averages are left out, since they would move without any training."""
     return list(model.trainable_weights or model.weights)
 
 

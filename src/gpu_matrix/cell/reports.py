@@ -8,11 +8,13 @@ import resource
 import shutil
 import tempfile
 import time
+import traceback
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from gpu_matrix.protocol import NEARLY_FULL_BYTES, Outcome, Report
+from gpu_matrix.cell import frames
+from gpu_matrix.protocol import NEARLY_FULL_BYTES, Ending, Outcome, Report
 from gpu_matrix.sandbox import inside
 
 # The host reads these as one of a few fixed words, or as code.
@@ -57,6 +59,13 @@ def described(error: BaseException) -> str:
     )
     text = inside.for_the_user(f"{type(error).__name__}: {message}")
     return " ".join(re.sub(r"\x1b\[\d*m", "", text).split())[:800]
+
+
+def own_failure(error: Exception) -> Ending:
+    """The ending for an error of ours, whose traceback goes to the log."""
+    traceback.print_exception(error)
+    text = f"gpu-matrix itself failed, with {described(error)}"
+    return Ending(Outcome.FAILED, frames.where(), text)
 
 
 def _for_the_user(value: Any) -> Any:

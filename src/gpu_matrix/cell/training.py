@@ -100,7 +100,7 @@ class Training:
         self._provenance = self._provenance or self._describe_start(workload)
         self._trainee, self._timer = _Trainee(self._spec, workload), Timer(self._spec.workers > 1)
         self._has_strategy |= devices.has_strategy(workload.model)
-        trained = health.trained_weights(workload.model)
+        trained = health.weights_that_should_move(workload.model)
         start = health.fingerprint(trained)
         watch = health.FiniteWatch(workload.model, every_step=False)
         prepare = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: self.prepare_epoch())

@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,10 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from gpu_matrix.cell import initial_weights
+from gpu_matrix.cell.fit_arguments import callbacks_in
 from gpu_matrix.cell.script.data import KEPT_BATCHES, sources
-from gpu_matrix.cell.script.fits import FitCall, run_with_fits
+from gpu_matrix.cell.script.fits import run_with_fits
 from gpu_matrix.protocol import CellError, CellSpec, WorkloadSpec
-from multi_gpu.compat import keras
+from multi_gpu.compat import keras, models
 from multi_gpu.fit_data import as_arrays, rows_of, take_rows
 from multi_gpu_bench.datasets.steady_input import without_autotuning
 
@@ -56,7 +57,7 @@ class Workload:
 
     def order(self, epoch: int) -> np.ndarray | None:
         """Arrays are shuffled by the seed alone, not by Keras. It is None for a fixed order."""
-        if isinstance(self.train, tf.data.Dataset) or is_stateful(self.model) or not self.shuffle:
+        if isinstance(self.train, tf.data.Dataset) or not self.shuffle or _is_stateful(self.model):
             return None
         rows = np.random.RandomState([self.seed, epoch]).permutation(rows_of(self.train))
         return rows[: self.steps and self.steps * self.batch_size]
@@ -87,15 +88,6 @@ class Workload:
         batches = tf.data.Dataset.range(1).flat_map(batches_of_rows).map(look_up)
         batches = batches.apply(tf.data.experimental.assert_cardinality(self.steps_per_epoch))
         return without_autotuning(batches.prefetch(2)), lambda e: order.assign(self.order(e))
-
-    def batches(self, epoch: int) -> Iterator[Any]:
-        """The same epoch as NumPy batches."""
-        data = self.epoch(epoch)
-        if isinstance(data, tf.data.Dataset):
-            yield from data.as_numpy_iterator()
-            return
-        for start in range(0, rows_of(data), self.batch_size):
-            yield take_rows(data, slice(start, start + self.batch_size))
 
     def dataset(self, data: Data) -> tf.data.Dataset:
         """`data` as the batches that `fit` and `evaluate` would make of it."""
@@ -129,9 +121,11 @@ def each_workload(spec: CellSpec, train: Callable[[Workload], Any]) -> list[str]
         train(load_workload(spec))
         return []
     specs = itertools.chain([spec], itertools.repeat(replace(spec, initial_weights=None)))
-    return run_with_fits(
-        script, spec, lambda call: train(_prepared(_from_fit(call, spec), next(specs)))
-    )
+
+    def on_fit(model: keras.Model, arguments: dict[str, Any]) -> Any:
+        return train(_prepared(_from_fit(model, arguments, spec), next(specs)))
+
+    return run_with_fits(script, spec, on_fit)
 
 
 def load_workload(spec: CellSpec) -> Workload:
@@ -140,18 +134,15 @@ def load_workload(spec: CellSpec) -> Workload:
 
 
 def _prepared(workload: Workload, spec: CellSpec) -> Workload:
-    model = workload.model
+    model, size = workload.model, workload.batch_size
     if spec.train_rows is not None:
-        workload.train = _first_rows(
-            workload.epoch(0) if workload.steps else workload.train,
-            spec.train_rows,
-            workload.batch_size,
-        )
+        whole = workload.epoch(0) if workload.steps else workload.train
+        workload.train = _first_rows(whole, spec.train_rows, size)
         workload.steps = None
         workload.fit_options.pop("steps_per_epoch", None)
     if not model.built:
-        batch = next(workload.batches(0))
-        model(tf.nest.map_structure(tf.constant, batch[0] if isinstance(batch, tuple) else batch))
+        batch = next(iter(workload.dataset(_first_rows(workload.epoch(0), size, size))))
+        model(batch[0] if isinstance(batch, tuple) else batch)
     # The hashes are sorted, as versions list the weights in different orders.
     workload.drawn_sha256 = hash_arrays(sorted(hash_arrays([each]) for each in model.get_weights()))
     if spec.initial_weights:
@@ -159,14 +150,13 @@ def _prepared(workload: Workload, spec: CellSpec) -> Workload:
     return workload
 
 
-def _from_fit(call: FitCall, spec: CellSpec) -> Workload:
-    train, validation = sources(call, spec.seed)
+def _from_fit(model: keras.Model, given: dict[str, Any], spec: CellSpec) -> Workload:
+    train, validation = sources(given, spec.seed)
     test = (validation or train).one_epoch()
-    given = call.arguments
-    options = {"callbacks": call.callbacks, "class_weight": given["class_weight"]}
+    options = {"callbacks": callbacks_in(given["callbacks"]), "class_weight": given["class_weight"]}
     if validation:
         options |= {"validation_data": test, "validation_freq": given["validation_freq"]}
-    workload = Workload(call.model, train.data, test, train.batch_size, spec.seed)
+    workload = Workload(model, train.data, test, train.batch_size, spec.seed)
     workload.epochs, workload.first_epoch = spec.epochs, given["initial_epoch"]
     if spec.workload.script and spec.workload.script.own_epochs:
         workload.epochs = max(given["epochs"] - workload.first_epoch, 1)
@@ -250,8 +240,7 @@ def _fit_options(given: Any, name: str) -> dict[str, Any]:
         )
     options = {key: value for key, value in given.items() if value is not None}
     if "callbacks" in options:
-        listed = getattr(options["callbacks"], "callbacks", options["callbacks"])
-        options["callbacks"] = tf.nest.flatten(listed)
+        options["callbacks"] = callbacks_in(options["callbacks"])
     if "validation_data" in options:
         options["validation_data"] = _as_data(options["validation_data"], name)
     return options
@@ -294,7 +283,6 @@ def _first_rows(data: Data, rows: int, batch_size: int) -> Data:
     return take_rows(data, slice(rows))
 
 
-def is_stateful(layer: Any) -> bool:
+def _is_stateful(model: keras.Model) -> bool:
     """Each row of a stateful model continues the same row of the batch before."""
-    inner = [*getattr(layer, "layers", []), getattr(layer, "forward_layer", None)]
-    return getattr(layer, "stateful", False) or any(is_stateful(x) for x in inner if x is not None)
+    return any(getattr(layer, "stateful", False) for layer in models.all_layers(model))

@@ -48,8 +48,8 @@ def prepare_sides(options: CheckOptions, host: Host) -> tuple[Side, Side, list[s
         if options.old_ref
         else None
     )
-    # A program that the commit lacks is refused before anything is downloaded.
-    programs.locate(options.program, Path.cwd(), tree=tree)
+    if tree:  # A program that the commit lacks is refused before anything is downloaded.
+        programs.locate(options.program, Path.cwd(), tree=tree)
     is_in_the_project = bool((spec.path and spec.module) or spec.command)
     needs = Needs(
         Path(spec.path).parent if spec.path else Path.cwd(),

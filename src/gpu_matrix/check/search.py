@@ -1,16 +1,13 @@
 """Binary search in a row of versions, some of which cannot be tried."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 
-class Found(NamedTuple):
-    before: int
-    after: int  # Every position between the two was tried, and none could tell.
+def first_with(count: int, has: Callable[[int], bool | None]) -> tuple[int, int]:
+    """The last position that is known to lack the change, and the first that is known to have it.
 
-
-def first_with(count: int, has: Callable[[int], bool | None]) -> Found:
-    """Position 0 lacks the change and `count - 1` has it. `has` gives None if it cannot tell."""
+    Position 0 lacks it and `count - 1` has it. `has` gives None if it cannot tell.
+    """
     low, high = 0, count - 1
     unusable: set[int] = set()
     while left := [at for at in range(low + 1, high) if at not in unusable]:
@@ -22,4 +19,4 @@ def first_with(count: int, has: Callable[[int], bool | None]) -> Found:
             high = middle
         else:
             low = middle
-    return Found(low, high)
+    return low, high

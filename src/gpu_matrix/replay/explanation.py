@@ -3,8 +3,6 @@
 from enum import StrEnum
 from pathlib import Path
 
-from pydantic import Field
-
 from gpu_matrix.stored import Record, Versioned, load
 
 EXPLANATION_FILE = "explanation.json"
@@ -37,7 +35,7 @@ class Cause(Place):
 
     kind: Kind
     source: str
-    also: list[Place] = Field(default_factory=list)
+    also: list[Place] = []
 
 
 class Difference(Record):
@@ -58,10 +56,8 @@ class Explanation(Versioned):
     steps: int
     sites: int  # compared in each step
     simulated: bool = False
-    packages: dict[str, tuple[str | None, str | None]] = Field(
-        default_factory=dict
-    )  # those that differ
-    notes: list[str] = Field(default_factory=list)
+    packages: dict[str, tuple[str | None, str | None]] = {}  # those that differ
+    notes: list[str] = []
     not_compared: list[str] = []
     fingerprint: str = ""  # It tells --resume whether both cells are still the same.
 

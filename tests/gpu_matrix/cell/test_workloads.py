@@ -55,7 +55,7 @@ def returning(folder, expression, **settings):
 
 
 def rows(workload, epoch):
-    return [batch[0].ravel().tolist() for batch in workload.batches(epoch)]
+    return [x.numpy().ravel().tolist() for x, _ in workload.dataset(workload.epoch(epoch))]
 
 
 def test_the_order_of_rows_depends_on_the_seed_and_epoch_alone(tmp_path):
@@ -64,7 +64,7 @@ def test_the_order_of_rows_depends_on_the_seed_and_epoch_alone(tmp_path):
     assert rows(workload, 0) == [first[:4], first[4:8], first[8:]]
     assert rows(workload, 1) != rows(workload, 0)
     assert rows(replace(workload, seed=1), 0) != rows(workload, 0)
-    assert all((y == 2 * x).all() for x, y in workload.batches(1))
+    assert all(np.all(y == 2 * x) for x, y in workload.dataset(workload.epoch(1)))
 
 
 @pytest.mark.parametrize(

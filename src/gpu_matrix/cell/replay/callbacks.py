@@ -4,8 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import tensorflow as tf
-
+from gpu_matrix.cell.fit_arguments import callbacks_in
 from gpu_matrix.cell.replay.courses import MadeUpCourses
 from gpu_matrix.cell.replay.loops import Loop
 from gpu_matrix.cell.replay.results import take_results
@@ -21,7 +20,7 @@ _STOCK_THAT_ACT_ON_BATCHES = ("LambdaCallback", "TerminateOnNaN")
 
 def with_markers(loop: Loop, given: Any) -> Any:
     """The `callbacks` of `fit`, with a marker before, between and after the program's own."""
-    listed = [each for each in tf.nest.flatten(getattr(given, "callbacks", given)) if each]
+    listed = callbacks_in(given)
     marked: list[Callback] = [_First(loop, listed)]
     for callback in listed:
         marked += [callback, _Marker(loop, _name(callback))]

@@ -91,7 +91,7 @@ def _redraw(
         # on its dropout mask. The leader's value is then no draw like the others.
         is_fair = site.self_contained or (is_first and site.stage is Stage.LAYER)
         ranks = rounding.ranks(theirs, drawn, pair.epsilon) if is_fair else {}
-        observations.add_draw(site, Draw(bool(nearest), ranks))
+        observations.at(site).draws.append(Draw(bool(nearest), ranks))
         is_first = False
         if id(pair) not in far_off:
             continue

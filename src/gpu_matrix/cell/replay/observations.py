@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_matrix.cell.replay import rounding
 from gpu_matrix.cell.replay.sites import Site, Stage
-from gpu_matrix.protocol import Comparison, Draw, Gap, LoneVariable, Moment, SiteReport, Unpaired
+from gpu_matrix.protocol import Comparison, Gap, LoneVariable, Moment, SiteReport, Unpaired
 from multi_gpu_rounding import FLOAT32_EPSILON
 
 REDRAWS = 5
@@ -136,16 +136,13 @@ class Observations:
             self.at(site).random = True
             self.at(site).moments = list(moments)
 
-    def add_draw(self, site: Site, draw: Draw) -> None:
-        self.at(site).draws.append(draw)
-
     def is_known_to_differ(self, site: Site) -> bool:
         report = self.at(site)
         return report.first_difference is not None and not report.random
 
-    def is_unexplained(self, site: Site) -> bool:
+    def differs_without_a_reason(self, site: Site) -> bool:
         gap = self.at(site).first_difference
-        return gap is not None and gap.detail is None
+        return gap is not None and gap.detail is None and not self.at(site).random
 
     def differs_in(self, *stages: Stage) -> bool:
         """Whether a site of these stages has differed, if only by its random numbers."""

@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -18,7 +17,7 @@ import wrapt
 
 from gpu_matrix.cell import seeds
 from gpu_matrix.cell.replay.channel import END, Channel
-from gpu_matrix.cell.reports import Reporter, described, peak_bytes
+from gpu_matrix.cell.reports import Reporter, own_failure, peak_bytes
 from gpu_matrix.cell.script.running import crash, run_script
 from gpu_matrix.protocol import SPEC_VARIABLE, Ending, Outcome, Report, Request, Start, read_spec
 
@@ -83,9 +82,7 @@ class Program:
         try:
             self._place_hooks()
         except Exception as error:  # It must not pass for an error of the program's import.
-            traceback.print_exception(error)
-            text = f"gpu-matrix itself failed, with {described(error)}"
-            self._end_unwatched(Ending(Outcome.FAILED, text=text))
+            self._end_unwatched(own_failure(error))
         gc.freeze()
         gc.set_threshold(*_USUAL_THRESHOLDS)
 

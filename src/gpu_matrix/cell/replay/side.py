@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, field
@@ -20,7 +19,7 @@ from gpu_matrix.cell.replay.layer_calls import LayerCall
 from gpu_matrix.cell.replay.observations import Observations
 from gpu_matrix.cell.replay.rows import RowComparison
 from gpu_matrix.cell.replay.sites import Activity
-from gpu_matrix.cell.reports import Reporter, described
+from gpu_matrix.cell.reports import Reporter, own_failure
 from gpu_matrix.protocol import (
     OWN_CODE,
     CallReport,
@@ -134,12 +133,7 @@ class Side:
         if isinstance(error, EOFError):  # The leader ended in the middle of an event.
             self._other_has_ended = True
             self.end(Ending(Outcome.CUT_OFF))
-        traceback.print_exception(error)
-        self.end(
-            Ending(
-                Outcome.FAILED, frames.where(), f"gpu-matrix itself failed, with {described(error)}"
-            )
-        )
+        self.end(own_failure(error))
 
     def keep_host_informed(self, call: Call, at_once: bool = False) -> None:
         """A new difference is reported at once, and all else now and then."""
@@ -151,17 +145,11 @@ class Side:
             self.report(Report(progress=call.progress))
         if at_once or call.observations.has_news or now - self._reported_at > _REPORT_SECONDS:
             self._reported_at = now
-            comparison = call.observations.report(call.steps)
-            self.report(
-                Report(
-                    call=CallReport(
-                        **asdict(call.progress),
-                        comparison=comparison,
-                        saved=call.file,
-                        trains=call.trains,
-                    )
-                )
+            seen = call.observations.report(call.steps)
+            whole = CallReport(
+                **asdict(call.progress), comparison=seen, saved=call.file, trains=call.trains
             )
+            self.report(Report(call=whole))
 
     def finish(self) -> NoReturn:
         """The program has run to its end."""

@@ -177,7 +177,7 @@ class Step:
         self._take_up(ours)
         pairs = self._pairs(ours)
         observations.keep_order([pair.site for pair in pairs])
-        self.compare_inputs([pair for pair in pairs if pair.site.stage is Stage.BATCH])
+        self._compare_inputs([pair for pair in pairs if pair.site.stage is Stage.BATCH])
         if self.may_work_otherwise and self.can_run_again:
             is_regrouped = self._has_other_replicas(ours)
             results = [pair for pair in pairs if self._is_a_result(pair.site, is_regrouped)]
@@ -194,13 +194,10 @@ class Step:
         always_new = self._examine(suspects, pairs + changed, end)
         for site in (pair.site for pair in suspects):
             if self._has_other_replicas(ours):
-                is_told = observations.is_known_to_differ(site) and observations.is_unexplained(
-                    site
-                )
-                if is_told and (
-                    why := replicas.why_it_differs(site, self.theirs, ours, self.sites)
-                ):
-                    observations.explain(site, why)
+                if observations.differs_without_a_reason(site):
+                    why = replicas.why_it_differs(site, self.theirs, ours, self.sites)
+                    if why:
+                        observations.explain(site, why)
             elif site.masked != (site.key in self.header["masked"]):
                 observations.explain(site, "gives the layer a mask", "b" if site.masked else "a")
         if self.header["waits"]:
@@ -265,7 +262,7 @@ class Step:
             self._take_up(ours)
         return self.run_again(ours.keys() - self.their_data.keys())
 
-    def compare_inputs(self, pairs: Sequence[Pair]) -> None:
+    def _compare_inputs(self, pairs: Sequence[Pair]) -> None:
         if pairs:
             new = RowComparison(self._call.observations, self.setting.randomness)
             data = self._call.data.setdefault("inputs", new)
@@ -389,20 +386,18 @@ class Step:
             return
         observations.paired = paired
         inventory = paired.inventory
-        layers = [entry.facts for entry in inventory.layers], paired.their_layers
-        variables = [e.facts for e in inventory.variables.values()], paired.their_variables
-        for side, has, lacks in (("b", 0, 1), ("a", 1, 0)):
-            keys = {facts.key for facts in layers[lacks]} | {
-                facts.key for facts in variables[lacks]
-            }
-            for facts in (facts for facts in variables[has] if facts.key not in keys):
+        own_layers = [entry.facts for entry in inventory.layers]
+        own = own_layers, [entry.facts for entry in inventory.variables.values()], ours
+        theirs = paired.their_layers, paired.their_variables, self._sent
+        for side, (layers, variables, values), other in (("b", own, theirs), ("a", theirs, own)):
+            other_layers, other_variables, other_values = other
+            keys = {each.key for each in other_layers} | {each.key for each in other_variables}
+            for facts in (facts for facts in variables if facts.key not in keys):
                 lone = LoneVariable(facts.label, facts.maker, facts.trainable)
                 observations.lone_variables[side][lone] = None
-            if names := [facts.name for facts in layers[has] if facts.key not in keys]:
-                observations.unpaired[Unpaired(side, f"has the layers {', '.join(names[:5])}")] = (
-                    None
-                )
-            logs = (ours, self._sent)[has].keys() - (ours, self._sent)[lacks].keys()
+            if names := [facts.name for facts in layers if facts.key not in keys][:5]:
+                observations.unpaired[Unpaired(side, f"has the layers {', '.join(names)}")] = None
+            logs = values.keys() - other_values.keys()
             if names := sorted(key.partition(": log ")[2] for key in logs if ": log " in key):
                 observations.unpaired[Unpaired(side, f"logs {', '.join(names)}")] = None
 

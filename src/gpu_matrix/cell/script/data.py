@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gpu_matrix.cell.script.fits import FitCall
 from gpu_matrix.protocol import CellError
 from multi_gpu.compat import keras, scripts
 from multi_gpu.compat.types import Nest
@@ -36,9 +35,8 @@ class Source:
         return self.data.take(self.steps) if self.steps else self.data
 
 
-def sources(call: FitCall, seed: int) -> tuple[Source, Source | None]:
-    """The training data, and the validation data if there is any."""
-    given = call.arguments
+def sources(given: dict[str, Any], seed: int) -> tuple[Source, Source | None]:
+    """The training data in the arguments of `fit`, and the validation data if there is any."""
     train = tuple(given[name] for name in ("x", "y", "sample_weight"))
     validation = given["validation_data"]
     if validation is None and given["validation_split"]:

@@ -5,37 +5,29 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 from unittest import mock
-
-import tensorflow as tf
 
 from gpu_matrix.cell import devices, frames, seeds
 from gpu_matrix.cell.script.running import run_script
 from gpu_matrix.protocol import CellError, CellSpec, Outcome, ScriptSpec
 from multi_gpu import unwrap
 from multi_gpu.compat import keras, scripts
-from multi_gpu.compat.types import Callback
 
-
-@dataclass(frozen=True)
-class FitCall:
-    model: keras.Model
-    arguments: dict[str, Any]  # by name, with this Keras's defaults
-
-    @property
-    def callbacks(self) -> list[Callback]:
-        given = self.arguments["callbacks"]
-        return [each for each in tf.nest.flatten(getattr(given, "callbacks", given)) if each]
+_ADVICE = "For tf-keras, give the row `keras: tf-keras`, and import Keras from `tensorflow`."
 
 
 class _Abort(BaseException):
     """Carries an error of the cell's past the script's own handlers."""
 
 
-def run_with_fits(spec: ScriptSpec, cell: CellSpec, on_fit: Callable[[FitCall], Any]) -> list[str]:
-    """`on_fit` trains in place of each `fit`, and gives its history. The result has remarks."""
+def run_with_fits(
+    spec: ScriptSpec, cell: CellSpec, on_fit: Callable[[keras.Model, dict[str, Any]], Any]
+) -> list[str]:
+    """`on_fit` gets the model and the other arguments of each `fit`, and gives its history.
+
+    The result has remarks for the user.
+    """
     original = keras.Model.fit
     notes: list[str] = []
     models = []
@@ -47,7 +39,7 @@ def run_with_fits(spec: ScriptSpec, cell: CellSpec, on_fit: Callable[[FitCall], 
         models.append(model)
         try:
             with mock.patch.object(keras.Model, "fit", original):
-                return on_fit(FitCall(unwrap(model), dict(list(bound.arguments.items())[1:])))
+                return on_fit(unwrap(model), bound.arguments)
         except Exception as error:
             raise _Abort from error
 
@@ -82,6 +74,3 @@ def run_with_fits(spec: ScriptSpec, cell: CellSpec, on_fit: Callable[[FitCall], 
     if not models:
         raise CellError("The script ended without calling `fit` on a Keras model.")
     return list(dict.fromkeys(notes))
-
-
-_ADVICE = "For tf-keras, give the row `keras: tf-keras`, and import Keras from `tensorflow`."

@@ -1,5 +1,4 @@
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ NAMES = "y sample_weight batch_size steps_per_epoch validation_data validation_s
 
 def sources_of(x, **given):
     defaults = dict.fromkeys([*NAMES.split(), "validation_steps", "validation_batch_size"])
-    return sources(SimpleNamespace(arguments=defaults | {"x": x} | given), seed=0)
+    return sources(defaults | {"x": x} | given, seed=0)
 
 
 def firsts(batches):
@@ -51,7 +50,7 @@ def test_every_kind_of_data_gives_the_same_batches(make):
     x, given = make()
     train, validation = sources_of(x, **given)
     workload = Workload(None, train.data, (), train.batch_size, seed=0, shuffle=False)
-    assert firsts(workload.batches(0)) == [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9]]
+    assert firsts(workload.dataset(workload.epoch(0))) == [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9]]
     assert (workload.steps_per_epoch, validation) == (4, None)
 
 
