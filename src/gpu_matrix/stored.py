@@ -12,6 +12,10 @@ from gpu_matrix.files import write_atomically
 SCHEMA_VERSION = 1
 
 
+class UnreadableError(ResultsError):
+    """The file is missing or damaged, as opposed to another program's or a newer release's."""
+
+
 class Record(BaseModel):
     model_config = ConfigDict(populate_by_name=True, allow_inf_nan=False)
 
@@ -32,9 +36,9 @@ def load(kind: type[_V], path: Path, newest: int = SCHEMA_VERSION) -> _V:
     try:
         document = json.loads(path.read_bytes())
     except OSError as error:
-        raise ResultsError(f"Cannot read {path}: {error.strerror}.") from error
+        raise UnreadableError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise ResultsError(f"{path} is not valid JSON: {error}") from error
+        raise UnreadableError(f"{path} is not valid JSON: {error}") from error
     version = document.get("schema") if isinstance(document, dict) else None
     if not isinstance(version, int):
         raise ResultsError(f"{path} was not written by gpu-matrix: it has no schema version.")
@@ -48,4 +52,4 @@ def load(kind: type[_V], path: Path, newest: int = SCHEMA_VERSION) -> _V:
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(str(part) for part in first["loc"])
-        raise ResultsError(f"{path} is damaged: {field}: {first['msg']}.") from error
+        raise UnreadableError(f"{path} is damaged: {field}: {first['msg']}.") from error

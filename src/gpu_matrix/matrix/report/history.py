@@ -8,14 +8,14 @@ SITE/runs/NAME/      one run's summary, reports and logs, never changed once it 
 import hashlib
 import json
 import shutil
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
 
 from gpu_matrix.environments.status import Status
-from gpu_matrix.errors import HostError, InputError, ResultsError
+from gpu_matrix.errors import HostError, InputError
 from gpu_matrix.files import write_atomically
 from gpu_matrix.matrix import report
 from gpu_matrix.matrix.records import SUMMARY_FILE, CellResult, Summary, load_summary
@@ -29,7 +29,7 @@ from gpu_matrix.matrix.report.history_records import (
     Series,
 )
 from gpu_matrix.matrix.verdict import comparison
-from gpu_matrix.stored import SCHEMA_VERSION, save
+from gpu_matrix.stored import UnreadableError, load, save
 
 INDEX_FILE = "history.json"
 MAX_LOG_BYTES = 256 * 1024
@@ -76,10 +76,11 @@ def run_name(summary: Summary) -> str:
 
 def read(site: Path) -> History:
     """The runs under runs/. The index only saves reading each of them again."""
-    known = {entry.name: entry for entry in _read_index(site / INDEX_FILE).runs}
-    folders = _run_folders(site)
+    known: dict[str, Entry] = {}
+    with suppress(UnreadableError):
+        known = {entry.name: entry for entry in load(History, site / INDEX_FILE).runs}
     runs = [
-        known.get(folder.name) or _entry(folder.name, load_summary(folder)) for folder in folders
+        known.get(run.name) or _entry(run.name, load_summary(run)) for run in _run_folders(site)
     ]
     return History(runs=sorted(runs, key=lambda entry: (entry.started, entry.name)))
 
@@ -97,30 +98,12 @@ def reference_for(summary: Summary, site: Path) -> Path | None:
     return site / RUNS_FOLDER / (alike or earlier)[-1].name if earlier else None
 
 
-def _read_index(path: Path) -> History:
-    try:
-        document = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return History()
-    version = document.get("schema") if isinstance(document, dict) else None
-    if not isinstance(version, int):
-        raise ResultsError(f"{path} was not written by gpu-matrix. Choose another folder.")
-    if version > SCHEMA_VERSION:
-        raise ResultsError(f"{path} has the newer schema {version}. Upgrade keras-multi-gpu.")
-    try:
-        return History.model_validate(document)
-    except ValidationError:
-        return History()
-
-
 def _copy_run(summary: Summary, run_dir: Path, folder: Path) -> None:
     """Fill a hidden folder and rename it, so that a run is on the site whole or not at all."""
     partial = folder.with_name(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
-        linked = [
-            path for cell in (*summary.cells, *summary.baselines) for path in cell.logs.values()
-        ]
+        linked = [path for entry in layout.entries(summary) for path in entry.cell.logs.values()]
         linked += [finding.path for finding in layout.findings(summary) if finding.path]
         for name in linked:
             _copy_log(run_dir, name, partial)
@@ -156,17 +139,15 @@ def _entry(name: str, summary: Summary) -> Entry:
     for cell in (entry.cell for entry in layout.entries(summary)):
         if cell.status is Status.PASSED:
             conditions = _conditions(cell, summary.run.profile)
-            series.setdefault(
-                conditions.key, Series(conditions=conditions, points=[])
-            ).points.append(
-                Point(
-                    cell=cell.id,
-                    environment=cell.environment,
-                    devices=text.devices(cell),
-                    epoch_seconds=cell.median_epoch_seconds,
-                    metric_value=cell.metric_value,
-                )
+            point = Point(
+                cell=cell.id,
+                environment=cell.environment,
+                devices=text.devices(cell),
+                epoch_seconds=cell.median_epoch_seconds,
+                metric_value=cell.metric_value,
             )
+            series.setdefault(conditions.key, Series(conditions=conditions, points=[]))
+            series[conditions.key].points.append(point)
     return Entry(
         name=name,
         started=_utc(summary.run.started),

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from gpu_matrix.environments.status import Status
 from gpu_matrix.matrix.records import CellResult, Finding, Summary
 from gpu_matrix.matrix.report import text
+from gpu_matrix.matrix.verdict.pairs import group
 from gpu_matrix.replay import accepting
 
 Outcome = Literal["pass", "fail", "skip"]
@@ -70,14 +71,8 @@ def entries(summary: Summary) -> list[Entry]:
         if not check.passed:
             for cell_id in check.cells:
                 failures[cell_id].append(check.message)
-    groups = defaultdict(list)
-    for cell in (*summary.cells, *summary.baselines):
-        groups[cell.workload, cell.environment].append(cell)
-    return [
-        Entry(cell, failures[cell.id])
-        for group in groups.values()
-        for cell in sorted(group, key=Column.of)
-    ]
+    rows = group((*summary.cells, *summary.baselines), lambda c: (c.workload, c.environment))
+    return [Entry(cell, failures[cell.id]) for row in rows for cell in sorted(row, key=Column.of)]
 
 
 def grids(summary: Summary) -> list[Grid]:
@@ -96,7 +91,9 @@ def findings(summary: Summary) -> list[Finding]:
 
 def remarks(summary: Summary) -> list[str]:
     """The notes that every report shows, whether the run passed or failed."""
-    lines = [*summary.notes, *filter(None, [text.noise_note(summary)])]
+    lines = list(summary.notes)
+    if noisy := sum(map(text.is_noisy, summary.cells)):
+        lines.append(f"The host was too noisy to tell the speed-up of {text.count(noisy, 'cell')}.")
     if rows := summary.run.rows_left_out:
         lines.append(f"The profile or --only left out: {', '.join(rows)}.")
     return lines
@@ -112,8 +109,9 @@ def table(summary: Summary) -> tuple[list[str], list[tuple[Entry, list[str]]]]:
     """The headings and rows that the terminal and the Markdown summary share."""
     rows = entries(summary)
     name_workloads = len({entry.cell.workload for entry in rows}) > 1
+    metrics = {cell.metric for cell in summary.cells}
     headings = ["version", "devices", "epoch time", text.speedup_heading(summary)]
-    headings += [text.metric_heading(summary), "match", "status"]
+    headings += [metrics.pop() if len(metrics) == 1 else "metric", "match", "status"]
 
     def values(entry: Entry) -> list[str]:
         cell = entry.cell
@@ -123,7 +121,7 @@ def table(summary: Summary) -> tuple[list[str], list[tuple[Entry, list[str]]]]:
             text.seconds(cell.median_epoch_seconds),
             text.speedup(cell),
             text.metric(cell.metric_value, cell.metric),
-            text.match(cell),
+            {True: "yes", False: "NO", None: text.BLANK}[cell.match],
             entry.label,
         ]
 

@@ -15,11 +15,9 @@ def render(summary: Summary) -> str:
     lines = [f"## GPU matrix: {summary.verdict.upper()}", "", escape(text.run_line(summary)), ""]
     if text.is_simulated(summary):
         lines += [f"> **Simulated.** {text.SIMULATED_NOTE}", ""]
-    lines += [f"- {escape(reason)}" for reason in summary.reasons[:_MOST_REASONS]]
-    lines += _more(len(summary.reasons) - _MOST_REASONS, "reason")
-    remarks = layout.remarks(summary)
-    lines += [f"- {escape(remark)}" for remark in remarks[:_MOST_REASONS]]
-    lines += _more(len(remarks) - _MOST_REASONS, "note")
+    for noun, items in (("reason", summary.reasons), ("note", layout.remarks(summary))):
+        lines += [f"- {escape(item)}" for item in items[:_MOST_REASONS]]
+        lines += _more(len(items) - _MOST_REASONS, noun)
     if entries := layout.entries_to_accept(summary).splitlines()[:_MOST_ROWS]:
         lines += ["", text.what_to_do(summary), "", *(f"    {line}" for line in entries)]
 

@@ -75,7 +75,7 @@ def _facts(cell: CellResult) -> dict[str, str]:
         f"{text.seconds(min(times))} to {text.seconds(max(times))})",
         "First epoch": cell.first_epoch_seconds and text.seconds(cell.first_epoch_seconds),
         "Efficiency": cell.efficiency
-        and text.percent(cell.efficiency) + (" (simulated)" if cell.simulated else ""),
+        and f"{cell.efficiency:.0%}" + (" (simulated)" if cell.simulated else ""),
         "Whole cell": cell.seconds and text.duration(cell.seconds),
         "Peak memory": cell.peak_memory_bytes and f"{cell.peak_memory_bytes / 2**20:,.0f} MiB",
         "Tests": tests and f"{tests.total} run, {tests.failed} failed, {tests.skipped} skipped",

@@ -4,7 +4,11 @@ import re
 import socket
 
 from gpu_matrix.matrix.records import Summary
+from gpu_matrix.matrix.report.text import with_each_text
 
+# Only these fields are cleaned, since elsewhere a version such as 12.1.3.1 looks like an address.
+_FREE_TEXT = {"command", "reproduce", "reason", "reasons", "notes", "message"}
+_FREE_TEXT |= {"headline", "detail", "details", "not_compared", "text"}
 _STOP = r"""\s'"`<>(),;\]"""
 _ADDRESSES = re.compile(
     rf"""
@@ -33,24 +37,10 @@ def without_host(text: str) -> str:
 
 
 def public_copy(summary: Summary) -> Summary:
-    summary = summary.model_copy(deep=True)
-    run = summary.run
-    # The container engine's message follows in brackets, and may hold private details.
-    run.backend_reason = without_host(run.backend_reason.partition(" (")[0])
-    run.command = without_host(run.command)
-    summary.reasons = list(map(without_host, summary.reasons))
-    summary.notes = list(map(without_host, summary.notes))
-    for cell in (*summary.cells, *summary.baselines):
-        cell.reason = cell.reason and without_host(cell.reason)
-        cell.reproduce = without_host(cell.reproduce)
-        if cell.spread:
-            cell.spread.detail = without_host(cell.spread.detail)
-    for check in summary.checks:
-        check.message = without_host(check.message)
-        if finding := check.finding:
-            finding.headline = without_host(finding.headline)
-            finding.details = list(map(without_host, finding.details))
-            finding.not_compared = list(map(without_host, finding.not_compared))
-            for difference in finding.differences:
-                difference.text = without_host(difference.text)
-    return summary
+    def clean(field: str, text: str) -> str:
+        if field == "backend_reason":
+            # The container engine's message follows in brackets, and may hold private details.
+            return without_host(text.partition(" (")[0])
+        return without_host(text) if field in _FREE_TEXT else text
+
+    return with_each_text(summary, clean)

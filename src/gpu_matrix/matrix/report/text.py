@@ -1,5 +1,6 @@
 """How figures and outcomes are worded, the same in every report."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -25,15 +26,21 @@ SIMULATED_NOTE = (
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-def printable_copy(record: _Model) -> _Model:
-    def clean(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {clean(key): clean(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [clean(item) for item in value]
-        return printable(value) if isinstance(value, str) and not value.isprintable() else value
+def with_each_text(record: _Model, change: Callable[[str, str], str]) -> _Model:
+    """A copy in which every text, at any depth, is `change(name of its field, text)`."""
 
-    return type(record).model_validate(clean(record.model_dump()))
+    def visit(field: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {visit("", key): visit(key, item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [visit(field, item) for item in value]
+        return change(field, value) if isinstance(value, str) else value
+
+    return type(record).model_validate(visit("", record.model_dump()))
+
+
+def printable_copy(record: _Model) -> _Model:
+    return with_each_text(record, lambda _, text: text if text.isprintable() else printable(text))
 
 
 def seconds(value: float | None) -> str:
@@ -44,33 +51,23 @@ def seconds(value: float | None) -> str:
     return f"{value:.2f} s" if value < 100 else f"{value:.0f} s"
 
 
-def duration(value: float | None) -> str:
-    if value is None or value < 100:
-        return BLANK if value is None else f"{value:.0f} s"
+def duration(value: float) -> str:
+    if value < 100:
+        return f"{value:.0f} s"
     return f"{value / 60:.0f} min" if value < 7200 else f"{value / 3600:.1f} h"
 
 
-def ratio(value: float | None) -> str:
-    return BLANK if value is None else f"{value:.2f}×"
-
-
 def speedup(cell: CellResult) -> str:
+    ratio = BLANK if cell.speedup is None else f"{cell.speedup:.2f}×"
     if cell.speedup_interval is None:
-        return ratio(cell.speedup)
+        return ratio
     low, high = cell.speedup_interval
-    return f"{ratio(cell.speedup)} ({low:.2f} to {high:.2f}{', noisy' if is_noisy(cell) else ''})"
+    return f"{ratio} ({low:.2f} to {high:.2f}{', noisy' if is_noisy(cell) else ''})"
 
 
 def is_noisy(cell: CellResult) -> bool:
     low, high = cell.speedup_interval or (1, 1)
     return high > _WIDEST_INTERVAL * low
-
-
-def noise_note(summary: Summary) -> str | None:
-    noisy = sum(map(is_noisy, summary.cells))
-    return (
-        f"The host was too noisy to tell the speed-up of {count(noisy, 'cell')}." if noisy else None
-    )
 
 
 def what_to_do(summary: Summary) -> str:
@@ -82,10 +79,6 @@ def what_to_do(summary: Summary) -> str:
     }
     accept = "To accept what you have reviewed, add its entry to the matrix file, with your reason:"
     return " ".join([*(remedy for kind, remedy in _REMEDIES.items() if kind in kinds), accept])
-
-
-def percent(value: float | None) -> str:
-    return BLANK if value is None else f"{value:.0%}"
 
 
 def metric(value: float | None, name: str) -> str:
@@ -108,17 +101,8 @@ def status(cell: CellResult) -> str:
     return cell.status.replace("_", " ")
 
 
-def match(cell: CellResult) -> str:
-    return {True: "yes", False: "NO", None: BLANK}[cell.match]
-
-
 def is_simulated(summary: Summary) -> bool:
     return summary.run.simulated or any(cell.simulated for cell in summary.cells)
-
-
-def metric_heading(summary: Summary) -> str:
-    names = {cell.metric for cell in summary.cells}
-    return names.pop() if len(names) == 1 else "metric"
 
 
 def speedup_heading(summary: Summary) -> str:

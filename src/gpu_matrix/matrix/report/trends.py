@@ -1,11 +1,9 @@
 """index.html of the history site."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import cycle
 
-from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from gpu_matrix.matrix.report import page, plots
@@ -55,36 +53,23 @@ def render(history: History) -> str:
 
 
 def _plots(trend: Trend, colours: Mapping[str, str]) -> list[plots.Plot]:
-    def svg(value: Callable[[Point], float | None], unit: str = "") -> Markup:
-        return plots.to_svg(partial(_draw, trend=trend, colours=colours, value=value, unit=unit))
-
     mark = " (simulated)" if trend.conditions.simulated else ""
+    times = plots.to_svg(lambda axes: _draw(axes, trend, colours, "epoch_seconds"))
+    metrics = plots.to_svg(lambda axes: _draw(axes, trend, colours, "metric_value"))
+    caption = "A flat line means that training has not changed."
     return [
-        plots.Plot(
-            f"Epoch time{mark}",
-            "The median of each run.",
-            svg(lambda point: point.epoch_seconds, "seconds"),
-        ),
-        plots.Plot(
-            f"Test {trend.conditions.metric}",
-            "A flat line means that training has not changed.",
-            svg(lambda point: point.metric_value),
-        ),
+        plots.Plot(f"Epoch time{mark}", "The median of each run.", times),
+        plots.Plot(f"Test {trend.conditions.metric}", caption, metrics),
     ]
 
 
-def _draw(
-    axes: Axes,
-    trend: Trend,
-    colours: Mapping[str, str],
-    value: Callable[[Point], float | None],
-    unit: str,
-) -> None:
+def _draw(axes: Axes, trend: Trend, colours: Mapping[str, str], figure: str) -> None:
+    """`figure` names a field of `Point`."""
     markers = trend.markers
     lines: dict[tuple[str, str], dict[int, float]] = {}
     for position, (_, points) in enumerate(trend.runs):
         for point in points:
-            if (y := value(point)) is not None:
+            if (y := getattr(point, figure)) is not None:
                 lines.setdefault((point.environment, point.devices), {})[position] = y
     for (environment, devices), line in lines.items():
         colour, marker = colours[environment], markers[devices]
@@ -92,5 +77,5 @@ def _draw(
     plots.label_positions(
         axes, [entry.started.strftime("%d %b\n%H:%M") for entry, _ in trend.runs], 5
     )
-    if unit:
-        axes.set(ylabel=unit, ylim=(0, axes.get_ylim()[1] * 1.08))
+    if figure == "epoch_seconds":
+        axes.set(ylabel="seconds", ylim=(0, axes.get_ylim()[1] * 1.08))

@@ -39,6 +39,7 @@ def test_other_text_stays(line):
 def test_nothing_on_a_published_site_names_the_machine(tmp_path):
     cells = results(["2.22"], (0, 1), history={}, reproduce="run --matrix /home/secret/m.yaml")
     cells[1].status, cells[1].reason = Status.BUILD_FAILED, "no wheel (see /home/secret/a.log)"
+    cells[0].notes = ["It stops with FileNotFoundError: /home/secret/best.keras"]
     reason = "python cannot be pulled (lookup secret on 192.0.2.7:53); run /home/secret/build.sh"
     run = summary(cells, backend_reason=reason, command="run --data /home/secret/mnist")
     log = tmp_path / cells[0].logs["benchmark"]

@@ -64,7 +64,7 @@ def test_a_speed_up_is_free_of_drift_and_has_an_interval():
     steady, drifted = (summary([timed(0), timed(2, work=0.5, host=host)]) for host in (1, 1.6))
     low, high = steady.cells[0].speedup_interval
     assert 1.85 < low < 2 < high < 2.15
-    assert text.noise_note(steady) is None
+    assert not [remark for remark in layout.remarks(steady) if "noisy" in remark]
     assert drifted.cells[0].speedup == pytest.approx(2, rel=0.02)
     assert drifted.cells[0].speedup_interval[0] < low - 0.1
 
