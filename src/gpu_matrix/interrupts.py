@@ -1,15 +1,10 @@
 """Ctrl-C and SIGTERM unwind the program once, and then leave its clean-up alone."""
 
-import multiprocessing
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from multiprocessing.pool import IMapIterator
 from types import FrameType
-from typing import TypeVar
 
-_T = TypeVar("_T")
-_WAKE_SECONDS = 0.2
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -41,17 +36,6 @@ def uninterrupted() -> Iterator[None]:
         yield
     if received:
         signal.raise_signal(received[0])
-
-
-def awake_for_signals(results: "IMapIterator[_T]") -> Iterator[_T]:
-    """A signal that lands on another thread is handled only when the main one next wakes."""
-    while True:
-        try:
-            yield results.next(_WAKE_SECONDS)
-        except multiprocessing.TimeoutError:
-            continue
-        except StopIteration:
-            return
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The `gpu-matrix` command. Nothing below this package sees `argparse`.
 
-Each subcommand has a module, which imports its heavy dependencies only when it runs.
+Each subcommand has a module, whose docstring is its description in `--help`. The module has
+`add_arguments`, and a `main` that imports its heavy dependencies only when it runs.
 """
 
 import errno
@@ -27,21 +28,21 @@ from gpu_matrix.cli import (
 )
 from gpu_matrix.errors import ExitCode, GpuMatrixError
 
-COMMANDS = (
-    check,
-    run,
-    list_cells,
-    init,
-    schema,
-    report,
-    compare,
-    explain,
-    publish,
-    merge,
-    pipeline,
-    doctor,
-    cache,
-)
+COMMANDS = {
+    **{name: (check, purpose) for name, purpose in check.NAMES.items()},
+    "run": (run, "run the matrix"),
+    "list": (list_cells, "show the cells of a matrix file"),
+    "init": (init, "start a matrix for your own model"),
+    "schema": (schema, "print the JSON schema of the matrix file"),
+    "report": (report, "render the results of a run"),
+    "compare": (compare, "compare two runs"),
+    "explain": (explain, "find where two cells part ways"),
+    "publish": (publish, "add a run to a static history site"),
+    "merge": (merge, "join the runs of separate jobs into one verdict"),
+    "pipeline": (pipeline, "generate a CI pipeline for GPU runners"),
+    "doctor": (doctor, "check Docker or Podman, the driver, the toolkit, GPUs and disk"),
+    "cache": (cache, "list or remove the cached environments and images"),
+}
 # These start cells or examine the machine for them. The others only read and write files.
 _NEED_LINUX = (*check.NAMES, "run", "explain", "merge", "doctor", "cache")
 
@@ -53,8 +54,10 @@ def build_parser() -> ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=metadata.version("keras-multi-gpu"))
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in COMMANDS:
-        command.add_parser(subparsers)
+    for name, (module, purpose) in COMMANDS.items():
+        command = subparsers.add_parser(name, help=purpose, description=module.__doc__)
+        command.set_defaults(command=name, handler=module.main)
+        module.add_arguments(command)
     return parser
 
 
@@ -65,9 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     split = words.index("--") if "--" in words and words[0] in check.NAMES else len(words)
     args = build_parser().parse_args(words[:split])
     args.script_arguments = words[split + 1 :] if words[split:] else None
-    if sys.platform == "win32" or (sys.platform != "linux" and words[0] in _NEED_LINUX):
+    if sys.platform == "win32" or (sys.platform != "linux" and args.command in _NEED_LINUX):
         advice = "Use WSL2." if sys.platform == "win32" else "Use a virtual machine."
-        return _fail(f"`{words[0]}` runs only on Linux. {advice}", ExitCode.HOST)
+        return _fail(f"`{args.command}` runs only on Linux. {advice}", ExitCode.HOST)
     # Windows lacks a signal that this module names.
     from gpu_matrix.interrupts import Interrupted, interruptible
 

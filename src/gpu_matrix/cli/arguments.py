@@ -1,18 +1,26 @@
 """The arguments that several subcommands share, and the typed options that they become."""
 
-import argparse
+import inspect
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeVar
 
 from gpu_matrix.durations import parse_seconds
-from gpu_matrix.environments.options import DEFAULT_OUT as DEFAULT_OUT
-from gpu_matrix.matrix.cells import DEFAULT_PROFILE, Selection, select
-from gpu_matrix.matrix.run.options import LaunchOptions
+from gpu_matrix.environments.options import DEFAULT_OUT
+from gpu_matrix.matrix.cells import DEFAULT_PROFILE
+from gpu_matrix.matrix.records import Summary, load_summary
 
-Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+_Options = TypeVar("_Options")
 
 
-def add_matrix(parser: argparse.ArgumentParser, profile: str | None = DEFAULT_PROFILE) -> None:
+def as_options(kind: Callable[..., _Options], args: Namespace, **others: object) -> _Options:
+    """Fill each field of `kind` from `others`, or else from the argument of the same name."""
+    fields = inspect.signature(kind).parameters
+    return kind(**{name: value for name, value in vars(args).items() if name in fields} | others)
+
+
+def add_matrix(parser: ArgumentParser, profile: str | None = DEFAULT_PROFILE) -> None:
     """Add --matrix and --profile. With `profile=None`, no profile is chosen by default."""
     parser.add_argument(
         "--matrix",
@@ -29,19 +37,18 @@ def add_matrix(parser: argparse.ArgumentParser, profile: str | None = DEFAULT_PR
     )
 
 
-def add_selection(parser: argparse.ArgumentParser, profile: str | None = DEFAULT_PROFILE) -> None:
+def add_selection(parser: ArgumentParser, profile: str | None = DEFAULT_PROFILE) -> None:
     add_matrix(parser, profile)
-    parser.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="only the cells whose ids match, such as 'tf2.22-*'; may be repeated",
-    )
+    meaning = "only the cells whose ids match, such as 'tf2.22-*'; may be repeated"
+    add_repeated(parser, "--only", "GLOB", meaning)
+
+
+def add_repeated(parser: ArgumentParser, flag: str, metavar: str, meaning: str) -> None:
+    parser.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
 
 
 def add_run_options(
-    parser: argparse.ArgumentParser,
+    parser: ArgumentParser,
     require_gpu: str = "fail where there is no GPU, and never simulate",
 ) -> None:
     """Add the options of every command that runs something in a cell."""
@@ -56,7 +63,7 @@ def add_run_options(
     add_out(parser)
 
 
-def add_backend(parser: argparse.ArgumentParser) -> None:
+def add_backend(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--backend",
         choices=("auto", "docker", "podman", "venv"),
@@ -65,36 +72,13 @@ def add_backend(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_out(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=DEFAULT_OUT,
-        metavar="DIR",
-        help="where results go (default: artifacts/)",
-    )
+def add_out(
+    parser: ArgumentParser, meaning: str = "where results go (default: artifacts/)"
+) -> None:
+    parser.add_argument("--out", type=Path, default=DEFAULT_OUT, metavar="DIR", help=meaning)
 
 
-def launch_options(args: argparse.Namespace) -> LaunchOptions:
-    """The values of the arguments that `add_matrix` and `add_run_options` added."""
-    return LaunchOptions(
-        matrix=args.matrix,
-        profile=args.profile,
-        backend=args.backend,
-        require_gpu=args.require_gpu,
-        data=args.data,
-        out=args.out,
-    )
-
-
-def selection(args: argparse.Namespace) -> Selection:
-    """The cells that `gpu-matrix run` would run with the same options."""
-    from gpu_matrix.matrix.file import find_matrix
-
-    return select(find_matrix(args.matrix), args.profile, args.only)
-
-
-def add_run_folder(parser: argparse.ArgumentParser) -> None:
+def add_run_folder(parser: ArgumentParser) -> None:
     """Add the run to read, as a positional argument or as the --out that `run` was given."""
     folder = parser.add_mutually_exclusive_group()
     folder.add_argument(
@@ -107,16 +91,14 @@ def add_run_folder(parser: argparse.ArgumentParser) -> None:
     folder.add_argument("--out", type=Path, metavar="DIR", help="the same as RUN")
 
 
-def run_path(args: argparse.Namespace) -> Path:
-    return Path(args.run or args.out or DEFAULT_OUT)
-
-
-def folder_of(run: Path) -> Path:
-    return run if run.is_dir() else run.parent
+def read_run(args: Namespace) -> tuple[Summary, Path]:
+    """The summary and the folder of the run that the arguments of `add_run_folder` name."""
+    run = Path(args.run or args.out or DEFAULT_OUT)
+    return load_summary(run), run if run.is_dir() else run.parent
 
 
 def seconds(text: str) -> float:
     try:
         return parse_seconds(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+        raise ArgumentTypeError(str(error)) from None

@@ -1,21 +1,21 @@
-"""gpu-matrix cache"""
+"""List the environments, images and wheels that runs have cached, or prune them.
 
-import argparse
+Whatever is removed is built again when it is next needed.
+"""
+
 import time
+from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
+
+from rich.console import Console
 
 from gpu_matrix import assets
 from gpu_matrix.cli import arguments
 from gpu_matrix.errors import ExitCode
+from gpu_matrix.terminal import print_line, print_table
 
 
-def add_parser(subparsers: arguments.Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "cache",
-        help="list or remove the cached environments and images",
-        description="List the environments, images and wheels that runs have cached, or prune "
-        "them. Whatever is removed is built again when it is next needed.",
-    )
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
     parser.add_argument(
         "--older-than",
@@ -24,20 +24,15 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         metavar="TIME",
         help="only what no run has used for so long, such as 7d",
     )
-    parser.set_defaults(handler=cache)
 
 
-def cache(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
+def main(args: Namespace) -> int:
     from gpu_matrix.environments.cache import entries, held
-    from gpu_matrix.terminal import print_line, print_table
 
     console, prunes, rows = Console(), args.action == "prune", []
     with held(alone=True) if prunes else nullcontext():
-        for entry in [
-            each for each in entries() if each.last_used <= time.time() - args.older_than
-        ]:
+        latest = time.time() - args.older_than
+        for entry in [each for each in entries() if each.last_used <= latest]:
             used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
             if prunes:
                 entry.remove()

@@ -1,10 +1,13 @@
 """gpu-matrix check, and gpu-matrix bisect"""
 
-import argparse
 import math
 import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+
+from rich.console import Console
 
 from gpu_matrix.check.options import (
     DEFAULT_TIMEOUT_SECONDS,
@@ -24,55 +27,43 @@ NAMES = {
 }
 
 
-def add_parser(subparsers: arguments.Subparsers) -> None:
-    for name, purpose in NAMES.items():
-        parser = subparsers.add_parser(
-            name,
-            help=purpose,
-            usage="%(prog)s [PROGRAM | -m MODULE] [options] [-- ARGS]",
-            description=f"{purpose.capitalize()}. ARGS go to the program, which is not edited. "
-            "Exits with 1 if something changed, and with 3 if a part could not be compared.",
-        )
-        program = parser.add_mutually_exclusive_group()
-        program.add_argument(
-            "program",
-            nargs="?",
-            metavar="PROGRAM",
-            help="a script, a notebook or a project's command (default: that of pyproject.toml)",
-        )
-        program.add_argument("-m", dest="module", metavar="MODULE", help="a module to run")
-        _add_sides(parser)
-        parser.add_argument(
-            "--max-slowdown",
-            type=_ratio,
-            metavar="RATIO",
-            help="make a step that takes over RATIO times as long a finding, such as 1.1",
-        )
-        parser.add_argument(
-            "--python",
-            choices=PYTHONS,
-            help="of both environments (default: this one, if the requirements allow it)",
-        )
-        parser.add_argument(
-            "--network", action="store_true", help="let the program reach the network"
-        )
-        arguments.add_backend(parser)
-        arguments.add_out(parser)
-        for flag, meaning in (
-            (
-                "--budget",
-                "how long the program may train; epochs are shortened to fit (default: 2m)",
-            ),
-            (
-                "--timeout",
-                "the most that one run of the program may take (default: 30m, or 3 budgets)",
-            ),
-        ):
-            parser.add_argument(flag, type=arguments.seconds, metavar="TIME", help=meaning)
-        parser.set_defaults(handler=check, bisect=name == "bisect")
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [PROGRAM | -m MODULE] [options] [-- ARGS]"
+    parser.description = (
+        f"{NAMES[parser.get_default('command')].capitalize()}. ARGS go to the program, which is "
+        "not edited. Exits with 1 if something changed, and with 3 if a part could not be compared."
+    )
+    program = parser.add_mutually_exclusive_group()
+    program.add_argument(
+        "program",
+        nargs="?",
+        metavar="PROGRAM",
+        help="a script, a notebook or a project's command (default: that of pyproject.toml)",
+    )
+    program.add_argument("-m", dest="module", metavar="MODULE", help="a module to run")
+    _add_sides(parser)
+    parser.add_argument(
+        "--max-slowdown",
+        type=_ratio,
+        metavar="RATIO",
+        help="make a step that takes over RATIO times as long a finding, such as 1.1",
+    )
+    parser.add_argument(
+        "--python",
+        choices=PYTHONS,
+        help="of both environments (default: this one, if the requirements allow it)",
+    )
+    parser.add_argument("--network", action="store_true", help="let the program reach the network")
+    arguments.add_backend(parser)
+    arguments.add_out(parser)
+    for flag, meaning in (
+        ("--budget", "how long the program may train; epochs are shortened to fit (default: 2m)"),
+        ("--timeout", "the most that one run of the program may take (default: 30m, or 3 budgets)"),
+    ):
+        parser.add_argument(flag, type=arguments.seconds, metavar="TIME", help=meaning)
 
 
-def _add_sides(parser: argparse.ArgumentParser) -> None:
+def _add_sides(parser: ArgumentParser) -> None:
     meanings = {
         "old": "what you have now: a requirements or lock file, a pyproject.toml, an environment, "
         "or such as keras==3.13.2 (default: the project's lock file, or else its requirements)",
@@ -82,68 +73,43 @@ def _add_sides(parser: argparse.ArgumentParser) -> None:
         "--old-ref", metavar="REF", help="run the old side as it was at this commit"
     )
     for side, meaning in meanings.items():
-        for flag, metavar, text in (
-            ("", "REQ", meaning),
-            ("-env", "NAME=VALUE", f"a variable of the {side} side"),
-        ):
-            parser.add_argument(
-                f"--{side}{flag}",
-                action="append",
-                default=[],
-                metavar=metavar,
-                help=f"{text}; may repeat",
-            )
-        parser.add_argument(
-            f"--{side}-gpus",
-            type=_devices,
-            metavar="N",
-            help=f"the {side} side's GPUs; 0 is the CPU",
-        )
+        arguments.add_repeated(parser, f"--{side}", "REQ", f"{meaning}; may repeat")
+        variable = f"a variable of the {side} side; may repeat"
+        arguments.add_repeated(parser, f"--{side}-env", "NAME=VALUE", variable)
+        gpus = f"the {side} side's GPUs; 0 is the CPU"
+        parser.add_argument(f"--{side}-gpus", type=_devices, metavar="N", help=gpus)
 
 
-def check(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
+def main(args: Namespace) -> int:
     from gpu_matrix.check.command import check_upgrade
 
     root = project.find_root(Path.cwd())
     settings = load_settings(root)
     program = _program(args, settings, root)
     old, new = _side(args, "old"), _side(args, "new")
-    if not (
-        new.requirements
-        or args.old_ref
-        or old.variables
-        or new.variables
-        or old.devices is not None
-    ):
+    differences = (new.requirements, args.old_ref, old.variables, new.variables)
+    if not any(differences) and old.devices is None:
         raise InputError("Say what would change: give --new, --old-ref, --new-gpus or --new-env.")
     is_the_projects = program == settings.program and args.script_arguments is None
     budget = args.budget or settings.budget or CheckOptions.budget_seconds
-    options = CheckOptions(
+    timeout = args.timeout or settings.timeout or max(DEFAULT_TIMEOUT_SECONDS, 3 * budget)
+    options = arguments.as_options(
+        CheckOptions,
+        args,
         program=program,
-        old=SideOptions(
-            old.requirements or _from_here(settings.old, root), old.variables, old.devices
-        ),
+        old=replace(old, requirements=old.requirements or _from_here(settings.old, root)),
         new=new,
-        old_ref=args.old_ref,
         arguments=tuple(settings.args if is_the_projects else args.script_arguments or ()),
-        bisect=args.bisect,
-        network=args.network,
-        python=args.python,
+        bisect=args.command == "bisect",
         budget_seconds=budget,
-        timeout_seconds=args.timeout
-        or settings.timeout
-        or max(DEFAULT_TIMEOUT_SECONDS, 3 * budget),
+        timeout_seconds=timeout,
         max_slowdown=args.max_slowdown or settings.max_slowdown,
         accept=settings.acceptances,
-        backend=args.backend,
-        out=args.out,
     )
     return check_upgrade(options, Console(), Console(stderr=True))
 
 
-def _program(args: argparse.Namespace, settings: Settings, root: Path | None) -> str:
+def _program(args: Namespace, settings: Settings, root: Path | None) -> str:
     if args.module or args.program:
         return programs.MODULE_FLAG + args.module if args.module else str(args.program)
     if settings.program is None:
@@ -157,13 +123,11 @@ def _program(args: argparse.Namespace, settings: Settings, root: Path | None) ->
 
 def _from_here(given: list[str], root: Path | None) -> tuple[str, ...]:
     """pyproject.toml names its files from its own folder."""
-    paths = (os.path.relpath(each if root is None else root / each) for each in given)
-    return tuple(
-        path if Path(path).exists() else each for each, path in zip(given, paths, strict=True)
-    )
+    paths = {each: os.path.relpath(Path(root or "", each)) for each in given}
+    return tuple(path if Path(path).exists() else each for each, path in paths.items())
 
 
-def _side(args: argparse.Namespace, name: str) -> SideOptions:
+def _side(args: Namespace, name: str) -> SideOptions:
     given = vars(args)
     variables = dict(script_variables.parse(f"--{name}-env", each) for each in given[f"{name}_env"])
     devices = given[f"{name}_gpus"]
@@ -174,9 +138,7 @@ def _side(args: argparse.Namespace, name: str) -> SideOptions:
 
 def _devices(text: str) -> int:
     if not (text.isdecimal() and int(text) <= MOST_DEVICES):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a number of GPUs from 0 to {MOST_DEVICES}."
-        )
+        raise ArgumentTypeError(f"{text!r} is not a number of GPUs from 0 to {MOST_DEVICES}.")
     return int(text)
 
 
@@ -184,4 +146,4 @@ def _ratio(text: str) -> float:
     with suppress(ValueError):
         if 1 < (ratio := float(text)) < math.inf:
             return ratio
-    raise argparse.ArgumentTypeError(f"{text!r} is no ratio above 1. For 10% slower, write 1.1.")
+    raise ArgumentTypeError(f"{text!r} is no ratio above 1. For 10% slower, write 1.1.")

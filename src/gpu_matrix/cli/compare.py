@@ -1,7 +1,9 @@
-"""gpu-matrix compare"""
+"""Exits with 1 if a cell's metric has changed, if it is clearly slower or if it no longer runs, and
+with 2 if the runs cannot be compared.
+"""
 
-import argparse
 import math
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,21 +11,14 @@ from pathlib import Path
 from rich.console import Console
 
 from gpu_matrix import terminal
-from gpu_matrix.cli import arguments
 from gpu_matrix.errors import ExitCode
 from gpu_matrix.matrix.records import CellResult, load_summary
-from gpu_matrix.matrix.report import text
+from gpu_matrix.matrix.report import history, text
 from gpu_matrix.matrix.verdict import comparison
 from gpu_matrix.matrix.verdict.comparison import Change
 
 
-def add_parser(subparsers: arguments.Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "compare",
-        help="compare two runs",
-        description="Exits with 1 if a cell's metric has changed, if it is clearly slower or if it "
-        "no longer runs, and with 2 if the runs cannot be compared.",
-    )
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("before", type=Path, help="an earlier run, or a history site")
     parser.add_argument("after", type=Path, help="the run to judge")
     parser.add_argument(
@@ -45,7 +40,6 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         action="store_true",
         help="still say what cannot be compared, but exit with 0 for it",
     )
-    parser.set_defaults(handler=compare)
 
 
 def _share(argument: str) -> float:
@@ -54,13 +48,11 @@ def _share(argument: str) -> float:
     except ValueError:
         value = math.nan
     if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f"{argument!r} is not a number such as 0.1 or 10%")
+        raise ArgumentTypeError(f"{argument!r} is not a number such as 0.1 or 10%")
     return value
 
 
-def compare(args: argparse.Namespace) -> int:
-    from gpu_matrix.matrix.report import history
-
+def main(args: Namespace) -> int:
     console = Console()
     incomparable = ExitCode.OK if args.allow_incomparable else ExitCode.BAD_INPUT
     after = load_summary(args.after)
@@ -95,23 +87,14 @@ def compare(args: argparse.Namespace) -> int:
 
 
 def _print_changes(console: Console, changes: Sequence[Change]) -> None:
-    headings = [
-        "cell",
-        "epoch\nbefore",
-        "epoch\nafter",
-        "change",
-        "metric\nbefore",
-        "metric\nafter",
-    ]
+    headings = ["cell", "epoch before", "epoch after", "change", "metric before", "metric after"]
+    on_two_lines = [heading.replace(" ", "\n") for heading in headings]
     rows = [(_row(change), "red" if change.problems else "") for change in changes]
-    terminal.print_table(console, headings, rows, right=range(1, 6))
+    terminal.print_table(console, on_two_lines, rows, right=range(1, 6))
     cells_by_remark = defaultdict(list)
     for change in changes:
-        for style, remarks in (
-            ("", change.notes),
-            ("yellow", change.obstacles),
-            ("red", change.problems),
-        ):
+        by_style = {"": change.notes, "yellow": change.obstacles, "red": change.problems}
+        for style, remarks in by_style.items():
             for remark in remarks:
                 cells_by_remark[style, remark].append(change.id)
     for (style, remark), ids in cells_by_remark.items():

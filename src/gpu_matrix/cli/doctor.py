@@ -1,20 +1,19 @@
-"""gpu-matrix doctor"""
+"""Check that this machine can run the matrix, and say how to fix it."""
 
-import argparse
-from pathlib import Path
+from argparse import ArgumentParser, Namespace
+
+from rich.console import Console
 
 from gpu_matrix.cli import arguments
 from gpu_matrix.errors import ExitCode
+from gpu_matrix.matrix.cells import select
+from gpu_matrix.matrix.file import find_matrix
+from gpu_matrix.terminal import print_line
 
 _STYLES = {"ok": "", "warning": "yellow", "problem": "red"}
 
 
-def add_parser(subparsers: arguments.Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "doctor",
-        help="check Docker or Podman, the driver, the toolkit, GPUs and disk",
-        description="Check that this machine can run the matrix, and say how to fix it.",
-    )
+def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_selection(parser)
     parser.add_argument(
         "--backend",
@@ -22,28 +21,18 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         default="auto",
         help="podman checks Podman even where Docker answers too",
     )
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=arguments.DEFAULT_OUT,
-        metavar="DIR",
-        help="where results will go",
-    )
+    arguments.add_out(parser, "where results will go")
     parser.add_argument(
         "--require-gpu",
         action="store_true",
         help="fail unless every cell can run on real GPUs in containers",
     )
-    parser.set_defaults(handler=doctor)
 
 
-def doctor(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
+def main(args: Namespace) -> int:
     from gpu_matrix.matrix.doctor import Health, examine
-    from gpu_matrix.terminal import print_line
 
-    cells = arguments.selection(args).cells
+    cells = select(find_matrix(args.matrix), args.profile, args.only).cells
     diagnoses = examine(cells, args.out, args.require_gpu, args.backend)
     console = Console()
     for each in diagnoses:

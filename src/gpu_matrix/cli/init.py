@@ -1,28 +1,21 @@
-"""`gpu-matrix init`"""
+"""Write a matrix.yaml and a workload.py that run as they are."""
 
 import shlex
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from gpu_matrix.cli import arguments
 from gpu_matrix.errors import ExitCode, InputError
+from gpu_matrix.matrix.file import json_schema, schema_for_editors
 
 _STARTER = Path(__file__).parent.parent / "matrix" / "starter"
 _FILES = ("matrix.yaml", "workload.py")
 
 
-def add_parser(subparsers: arguments.Subparsers) -> None:
-    description = "Write a matrix.yaml and a workload.py that run as they are."
-    parser = subparsers.add_parser(
-        "init", help="start a matrix for your own model", description=description
-    )
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: this one")
-    parser.set_defaults(handler=_init)
 
 
-def _init(args: Namespace) -> int:
-    from gpu_matrix.matrix.file import json_schema, schema_for_editors
-
+def main(args: Namespace) -> int:
     folder: Path = args.folder
     if taken := [str(folder / name) for name in _FILES if (folder / name).exists()]:
         raise InputError(f"Nothing was written: init would overwrite {' and '.join(taken)}.")

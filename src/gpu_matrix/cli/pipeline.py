@@ -1,20 +1,19 @@
-"""gpu-matrix pipeline"""
+"""Print a GitHub Actions workflow or a GitLab pipeline that runs each cell as a job of its own,
+merges the results and publishes them.
 
-import argparse
+Run it in the repository's root.
+"""
+
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from gpu_matrix.cli import arguments
 from gpu_matrix.errors import ExitCode, GpuMatrixError
 from gpu_matrix.matrix.cells import select
+from gpu_matrix.matrix.file import load_matrix
 
 
-def add_parser(subparsers: arguments.Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "pipeline",
-        help="generate a CI pipeline for GPU runners",
-        description="Print a GitHub Actions workflow or a GitLab pipeline that runs each cell as a "
-        "job of its own, merges the results and publishes them. Run it in the repository's root.",
-    )
+def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("service", choices=("github", "gitlab"))
     arguments.add_selection(parser, profile="full")
     parser.add_argument(
@@ -33,22 +32,16 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     parser.add_argument(
         "--check", type=Path, metavar="FILE", help="print nothing, and fail if FILE is out of date"
     )
-    parser.set_defaults(handler=generate, matrix=Path("matrix.yaml"))
+    parser.set_defaults(matrix=Path("matrix.yaml"))
 
 
-def generate(args: argparse.Namespace) -> int:
+def main(args: Namespace) -> int:
     from gpu_matrix.matrix import pipelines
-    from gpu_matrix.matrix.file import load_matrix
 
     cells = select(load_matrix(args.matrix), args.profile, args.only).cells
-    pipeline = pipelines.Pipeline(
-        service=args.service,
-        matrix=args.matrix.as_posix(),
-        profile=args.profile,
-        only=args.only,
-        labels=args.label or pipelines.DEFAULT_LABELS,
-        install=args.install,
-        branch=args.branch,
+    labels = args.label or pipelines.DEFAULT_LABELS
+    pipeline = arguments.as_options(
+        pipelines.Pipeline, args, matrix=str(args.matrix), labels=labels
     )
     content = pipelines.render(pipeline, cells)
     if args.check is None:

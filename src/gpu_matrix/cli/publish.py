@@ -1,19 +1,14 @@
-"""gpu-matrix publish"""
+"""Add a run, with its logs, to a folder of static pages that shows trends. Nothing is uploaded."""
 
-import argparse
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from gpu_matrix.cli import arguments
 from gpu_matrix.errors import ExitCode
+from gpu_matrix.matrix.report import history
 
 
-def add_parser(subparsers: arguments.Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "publish",
-        help="add a run to a static history site",
-        description="Add a run, with its logs, to a folder of static pages that shows trends. "
-        "Nothing is uploaded.",
-    )
+def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_run_folder(parser)
     parser.add_argument(
         "--site",
@@ -22,14 +17,10 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         metavar="DIR",
         help="the folder of the site, made if need be (default: %(default)s)",
     )
-    parser.set_defaults(handler=publish)
 
 
-def publish(args: argparse.Namespace) -> int:
-    from gpu_matrix.matrix.records import load_summary
-    from gpu_matrix.matrix.report import history
-
-    run = arguments.run_path(args)
-    folder = history.publish(load_summary(run), arguments.folder_of(run), args.site)
+def main(args: Namespace) -> int:
+    summary, run_folder = arguments.read_run(args)
+    folder = history.publish(summary, run_folder, args.site)
     print(f"Published as {folder}. The history is {args.site / 'index.html'}.")
     return ExitCode.OK

@@ -1,28 +1,22 @@
-"""gpu-matrix report"""
+"""Write a run's reports again from its summary.json, and show its table."""
 
-import argparse
+from argparse import ArgumentParser, Namespace
+
+from rich.console import Console
 
 from gpu_matrix.cli import arguments
 from gpu_matrix.errors import ExitCode
+from gpu_matrix.matrix.report import write_reports
+from gpu_matrix.matrix.report.terminal import print_summary
 
 
-def add_parser(subparsers: arguments.Subparsers) -> None:
-    parser = subparsers.add_parser(
-        "report",
-        help="render the results of a run",
-        description="Write a run's reports again from its summary.json, and show its table.",
-    )
+def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_run_folder(parser)
-    parser.set_defaults(handler=report)
 
 
-def report(args: argparse.Namespace) -> int:
-    from gpu_matrix.matrix.records import load_summary
-    from gpu_matrix.matrix.report import terminal, write_reports
-
-    run = arguments.run_path(args)
-    summary = load_summary(run)
-    page, *others = write_reports(summary, arguments.folder_of(run))
-    terminal.print_summary(summary)
+def main(args: Namespace) -> int:
+    summary, folder = arguments.read_run(args)
+    page, *others = write_reports(summary, folder)
+    print_summary(summary, Console())
     print(f"Wrote {page}, and beside it {', '.join(path.name for path in others)}.")
     return ExitCode.OK

@@ -1,15 +1,15 @@
-"""`gpu-matrix run`"""
+"""Train in every cell of the matrix, and give a verdict."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
+
+from rich.console import Console
 
 from gpu_matrix.cli import arguments
 from gpu_matrix.matrix.run.options import RunOptions
 
 
-def add_parser(subparsers: arguments.Subparsers) -> None:
-    description = "Train in every cell of the matrix, and give a verdict."
-    parser = subparsers.add_parser("run", help="run the matrix", description=description)
+def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_selection(parser)
     arguments.add_run_options(parser)
     parser.add_argument(
@@ -26,19 +26,9 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         action="store_true",
         help="compare the newest selected row with the newest releases of TensorFlow and Keras",
     )
-    parser.set_defaults(handler=_run)
 
 
-def _run(args: Namespace) -> int:
-    from rich.console import Console
-
+def main(args: Namespace) -> int:
     from gpu_matrix.matrix.command import run_matrix
 
-    options = RunOptions(
-        **vars(arguments.launch_options(args)),
-        only=tuple(args.only),
-        resume=args.resume,
-        newest=args.newest,
-        initial_weights=args.initial_weights,
-    )
-    return run_matrix(options, Console(highlight=False))
+    return run_matrix(arguments.as_options(RunOptions, args), Console(highlight=False))

@@ -1,7 +1,7 @@
 """The cells of a matrix, and how a run selects among them."""
 
 import difflib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -18,20 +18,20 @@ FULL_PROFILE = "full"
 
 @dataclass(frozen=True)
 class Settings:
-    """How a cell trains and is judged. For a metric whose goal is min, `floor` is a ceiling."""
+    """How a cell trains and is judged. The defaults are those of the profile `full`."""
 
-    epochs: int
-    batch_size: int
-    train_rows: int | None
-    seed: int
-    threads: int
-    onednn: bool
-    tests: Literal["none", "fast", "all"]
-    floor: float | None
-    tolerance_plain: float
-    tolerance_versions: float
-    timeout_seconds: float
-    memory_bytes: int | None
+    epochs: int = 12
+    batch_size: int = 128
+    train_rows: int | None = None
+    seed: int = 0
+    threads: int = 2
+    onednn: bool = True
+    tests: Literal["none", "fast", "all"] = "all"
+    floor: float | None = None  # For a metric whose goal is min, it is a ceiling.
+    tolerance_plain: float = 0.02
+    tolerance_versions: float = 0.02
+    timeout_seconds: float = 3 * 3600
+    memory_bytes: int | None = 8 * 2**30
     # These tolerances stand in the matrix file. For the others, the noise is measured.
     written_tolerances: frozenset[Literal["plain", "versions"]] = frozenset()
     written_epochs: bool = False  # If False, a script chooses its own number of epochs.
@@ -115,57 +115,58 @@ class Matrix:
     """A matrix file, read and checked. `all_cells` have the settings of the default profile."""
 
     path: Path
-    sha256: str
     all_cells: tuple[Cell, ...]
     profiles: Mapping[str, Profile]
     accept: tuple[Acceptance, ...] = ()
 
-    def profile(self, name: str) -> Profile:
-        if name not in self.profiles:
+    def with_settings_of(self, profile: str) -> tuple[Cell, ...]:
+        """Every cell, whether or not `profile` runs it."""
+        if profile not in self.profiles:
             raise SelectionError(
-                f"{self.path} has no profile {name!r}. Choose from: {', '.join(self.profiles)}."
+                f"{self.path} has no profile {profile!r}. Choose from: {', '.join(self.profiles)}."
             )
-        return self.profiles[name]
+        settings = self.profiles[profile].settings
+        return tuple(
+            replace(cell, profile=profile, settings=settings[cell.workload.name])
+            for cell in self.all_cells
+        )
 
     def cells(self, profile: str = DEFAULT_PROFILE) -> tuple[Cell, ...]:
         """The cells that `profile` runs."""
-        ids = self.profile(profile).ids
-        return self.with_profile((cell for cell in self.all_cells if cell.id in ids), profile)
-
-    def with_profile(self, cells: Iterable[Cell], profile: str) -> tuple[Cell, ...]:
-        settings = self.profile(profile).settings
-        return tuple(
-            replace(cell, profile=profile, settings=settings[cell.workload.name]) for cell in cells
-        )
+        every = self.with_settings_of(profile)
+        return tuple(cell for cell in every if cell.id in self.profiles[profile].ids)
 
 
 @dataclass(frozen=True)
 class Selection:
     cells: tuple[Cell, ...]
-    baselines: tuple[Cell, ...]
-    rows_left_out: tuple[str, ...] = ()
+    rows_left_out: tuple[str, ...]
+
+    @property
+    def baselines(self) -> tuple[Cell, ...]:
+        return tuple({cell.baseline_id: cell.plain() for cell in self.cells}.values())
 
 
-def select(matrix: Matrix, profile: str = DEFAULT_PROFILE, only: Sequence[str] = ()) -> Selection:
-    """The cells of a run, and the baselines that they need.
+def select(
+    matrix: Matrix, profile: str | None = DEFAULT_PROFILE, only: Sequence[str] = ()
+) -> Selection:
+    """The cells of a run. Without a profile, it selects among all cells.
 
     Each glob in `only` picks among the profile's cells. One that matches none of them is
     tried on the whole matrix, so that any cell can be run by its id with any profile.
     """
-    cells = matrix.cells(profile)
-    globs = split_globs(only)
+    cells = matrix.all_cells if profile is None else matrix.cells(profile)
     if only:
-        ids = {cell.id for glob in globs for cell in _matching(glob, cells, matrix)}
-        cells = matrix.with_profile((cell for cell in matrix.all_cells if cell.id in ids), profile)
+        ids = {cell.id for glob in split_globs(only) for cell in _matching(glob, cells, matrix)}
+        every = matrix.with_settings_of(profile or DEFAULT_PROFILE)
+        cells = tuple(cell for cell in every if cell.id in ids)
     if not cells:
-        what = "--only is empty, so it" if only else f"The profile {profile!r}"
-        raise SelectionError(f"{what} selects no cell of {matrix.path}. See `gpu-matrix list`.")
-    baselines = {cell.baseline_id: cell for cell in cells}
+        raise SelectionError(
+            f"--only is empty, so it selects no cell of {matrix.path}. See `gpu-matrix list`."
+        )
     rows = {cell.environment for cell in cells}
-    left_out = dict.fromkeys(
-        c.environment.id for c in matrix.all_cells if c.environment not in rows
-    )
-    return Selection(cells, tuple(cell.plain() for cell in baselines.values()), tuple(left_out))
+    left_out = (cell.environment.id for cell in matrix.all_cells if cell.environment not in rows)
+    return Selection(cells, tuple(dict.fromkeys(left_out)))
 
 
 def with_successor(
@@ -174,23 +175,16 @@ def with_successor(
     """The cells of the selection's newest row, and the same cells on the releases after it."""
     newest = max((cell.environment for cell in selection.cells), key=lambda row: row.sort_key)
     rows = dict.fromkeys([newest, successor_of(newest)])
-
-    def in_both(cells: Sequence[Cell]) -> tuple[Cell, ...]:
-        own = [cell for cell in cells if cell.environment == newest]
-        by_workload = dict.fromkeys(cell.workload.name for cell in own)
-        return tuple(
-            replace(cell, environment=row)
-            for name in by_workload
-            for row in rows
-            for cell in own
-            if cell.workload.name == name
-        )
-
-    dropped = (cell.environment.id for cell in selection.cells)
-    left_out = dict.fromkeys([*selection.rows_left_out, *dropped]).keys() - {r.id for r in rows}
-    return Selection(
-        in_both(selection.cells), in_both(selection.baselines), tuple(sorted(left_out))
+    own = [cell for cell in selection.cells if cell.environment == newest]
+    cells = tuple(
+        replace(cell, environment=row)
+        for workload in dict.fromkeys(cell.workload for cell in own)
+        for row in rows
+        for cell in own
+        if cell.workload == workload
     )
+    all_rows = {*selection.rows_left_out, *(cell.environment.id for cell in selection.cells)}
+    return Selection(cells, tuple(sorted(all_rows - {row.id for row in rows})))
 
 
 def split_globs(only: Sequence[str]) -> list[str]:

@@ -4,15 +4,17 @@ import hashlib
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from gpu_matrix.environments import out_folder
+from rich.console import Console
+
 from gpu_matrix.environments.status import Status
 from gpu_matrix.errors import InputError
 from gpu_matrix.matrix import report
-from gpu_matrix.matrix.cells import Cell, Matrix, Selection
+from gpu_matrix.matrix.cells import Cell, Selection, select
+from gpu_matrix.matrix.file import find_matrix
 from gpu_matrix.matrix.records import (
     SUMMARY_FILE,
     CellResult,
@@ -24,13 +26,10 @@ from gpu_matrix.matrix.records import (
 from gpu_matrix.matrix.replays.gathering import Gatherer
 from gpu_matrix.matrix.run import run_folder
 from gpu_matrix.matrix.run.expected import criteria_of, placeholder
-from gpu_matrix.matrix.run.host import open_host
-from gpu_matrix.matrix.run.options import LaunchOptions
+from gpu_matrix.matrix.run.host import MatrixHost, open_host
+from gpu_matrix.matrix.run.options import RunOptions
 from gpu_matrix.matrix.verdict.computation import ReplayResults
 from gpu_matrix.matrix.verdict.judging import judge
-from gpu_matrix.stored import save
-
-_SHARED_FOLDERS = (out_folder.BUILD_LOGS, run_folder.INITIAL_WEIGHTS, run_folder.EXPLANATIONS)
 
 
 @dataclass(frozen=True)
@@ -39,66 +38,50 @@ class Part:
     summary: Summary
 
 
-def merge(
-    paths: Sequence[Path],
-    selection: Selection,
-    out: Path,
-    require_gpu: bool,
-    replay: tuple[LaunchOptions, Matrix] | None = None,
-) -> Summary:
-    """Judge the parts' results together, against the cells that the matrix expects. Write `out`.
-
-    With `replay`, pairs of cells that lie in different parts are replayed here.
-    """
-    found = {path: _summaries_in(path, out) for path in paths}
+def merge(paths: Sequence[Path], options: RunOptions, console: Console) -> int:
+    """Judge the parts' results together, against the cells that the matrix expects."""
+    matrix = find_matrix(options.matrix)
+    selection = select(matrix, options.profile, options.only)
+    found = {path: _summaries_in(path, options.out) for path in paths}
     files = dict.fromkeys(file.resolve() for files in found.values() for file in files)
     parts = [Part(file.parent, load_summary(file)) for file in files]
-    expected = (*selection.baselines, *selection.cells)
-    _check_belong_together(parts, selection, require_gpu)
+    _check_belong_together(parts, selection, options.require_gpu)
     _check_same_work(parts)
 
-    run = _run_info(parts, selection.cells[0].profile)
-    chosen = _choose(parts, expected)
-    results = [
-        chosen[cell.id][1]
-        if cell.id in chosen
-        else placeholder(
-            cell, run.backend, run.simulated, Status.MISSING, "no part holds its result"
-        )
-        for cell in expected
-    ]
+    run = _run_info(parts, options.profile)
     run.rows_left_out = list(selection.rows_left_out)
-    with out_folder.hold(out):
-        _collect({cell_id: part for cell_id, (part, _) in chosen.items()}, parts, out)
-    replayed = _replay_results(parts, expected, results, replay)
-    summary = judge(run, results, criteria_of(expected), replayed)
-    _copy_speedups_and_findings(summary, parts, results)
-    for path in (path for path, files in found.items() if not files):
-        _fail(summary, f"The part {path} is missing: there is no {SUMMARY_FILE} in it")
-    with out_folder.hold(out):
-        save(summary, out / SUMMARY_FILE)
-        report.write_reports(summary, out)
-    return summary
+    expected = (*selection.baselines, *selection.cells)
+    sources, results = {}, {}
+    for part, result in _choose(parts, expected):
+        sources[result.id], results[result.id] = part, result
+    for cell in (cell for cell in expected if cell.id not in results):
+        reason = "no part holds its result"
+        results[cell.id] = placeholder(cell, run.backend, run.simulated, Status.MISSING, reason)
+    # --require-gpu is about the parts. The replays that run here need no GPU.
+    with open_host(replace(options, require_gpu=False), matrix) as host:
+        _collect(sources, parts, options.out)
+        replayed = _replay(host, parts, expected, results)
+        in_order = (results[cell.id] for cell in expected)
+        summary = judge(run, in_order, criteria_of(expected), replayed)
+        for judged in summary.cells:  # Each part measured its own speed-ups on one machine.
+            for name in ("speedup", "speedup_interval", "efficiency"):
+                setattr(judged, name, getattr(results[judged.id], name))
+        for path in (path for path, files in found.items() if not files):
+            _fail(summary, f"The part {path} is missing: there is no {SUMMARY_FILE} in it")
+        return report.conclude(summary, options.out, console)
 
 
-def _replay_results(
-    parts: Sequence[Part],
-    cells: Sequence[Cell],
-    results: Sequence[CellResult],
-    replay: tuple[LaunchOptions, Matrix] | None,
+def _replay(
+    host: MatrixHost, parts: Sequence[Part], cells: Sequence[Cell], results: dict[str, CellResult]
 ) -> ReplayResults | None:
-    """What the replays found. It is None if the parts are from a release without replays."""
+    """Replay the pairs that no part held together. Parts without any replay give None."""
     checks = [c for part in parts for c in part.summary.checks if c.kind == "computation"]
     if not checks:
         return None
     found = (check.finding for check in checks if check.finding)
-    replayed = ReplayResults({(finding.cell_a, finding.cell_b): finding for finding in found})
-    if replay:
-        options, matrix = replay
-        replayed.accept = matrix.accept
-        by_id = {result.id: result for result in results}
-        with open_host(options, matrix) as host:
-            host.run_untimed(Gatherer(host, cells, by_id, replayed, print).lanes())
+    findings = {(finding.cell_a, finding.cell_b): finding for finding in found}
+    replayed = ReplayResults(findings, host.matrix.accept)
+    host.run_untimed(Gatherer(host, cells, results, replayed, print).lanes())
     return replayed
 
 
@@ -167,12 +150,12 @@ def _run_info(parts: Sequence[Part], profile: str) -> RunInfo:
     )
 
 
-def _choose(parts: Sequence[Part], expected: Sequence[Cell]) -> dict[str, tuple[Part, CellResult]]:
+def _choose(parts: Sequence[Part], expected: Sequence[Cell]) -> Iterator[tuple[Part, CellResult]]:
+    """The result of each cell that some part holds, with that part."""
     candidates = defaultdict(list)
     for part in parts:
         for result in _results(part.summary):
             candidates[result.id].append((part, result))
-    chosen = {}
     for cell in (cell for cell in expected if cell.id in candidates):
         ran = [pair for pair in candidates[cell.id] if pair[1].status is not Status.SKIPPED]
         if len(ran) > 1 and not cell.baseline:
@@ -181,8 +164,7 @@ def _choose(parts: Sequence[Part], expected: Sequence[Cell]) -> dict[str, tuple[
             )
         # Every job runs its own baseline. If any of them failed, that one is reported.
         ran.sort(key=lambda pair: not _failed_in(*pair))
-        chosen[cell.id] = (ran or candidates[cell.id])[0]
-    return chosen
+        yield (ran or candidates[cell.id])[0]
 
 
 def _results(summary: Summary) -> Iterator[CellResult]:
@@ -197,22 +179,6 @@ def _failed_in(part: Part, result: CellResult) -> bool:
     return any(not check.passed and result.id in check.cells for check in part.summary.checks)
 
 
-def _copy_speedups_and_findings(
-    summary: Summary, parts: Sequence[Part], results: Sequence[CellResult]
-) -> None:
-    """Keep each part's own speed-ups, since they were measured on one machine."""
-    originals = {result.id: result for result in results}
-    for cell in summary.cells:
-        for name in ("speedup", "speedup_interval", "efficiency"):
-            setattr(cell, name, getattr(originals[cell.id], name))
-    findings = {
-        tuple(check.cells): check.finding for part in parts for check in part.summary.checks
-    }
-    for check in summary.checks:
-        if not check.passed and not check.finding:
-            check.finding = findings.get(tuple(check.cells))
-
-
 def _fail(summary: Summary, message: str) -> None:
     summary.reasons = [message, *(summary.reasons if summary.verdict == "fail" else ())]
     summary.verdict = "fail"
@@ -220,20 +186,14 @@ def _fail(summary: Summary, message: str) -> None:
 
 
 def _collect(sources: dict[str, Part], parts: Sequence[Part], out: Path) -> None:
-    names = [
-        SUMMARY_FILE,
-        *report.FILES,
-        *_SHARED_FOLDERS,
-        *run_folder.cell_folders(out),
-        *sources,
-    ]
+    names = [SUMMARY_FILE, *report.FILES, *run_folder.written_folders(out), *sources]
     root = out.resolve()
     for part in (part for part in parts if part.folder.is_relative_to(root)):
         inside = part.folder.relative_to(root).parts
         if not inside or inside[0] in names:
             raise InputError(f"--out {out} would replace the part {part.folder}. Choose another.")
     run_folder.set_aside(out, names)
-    copies = [(part, name) for part in parts for name in _SHARED_FOLDERS]
+    copies = [(part, name) for part in parts for name in run_folder.SHARED_FOLDERS]
     copies += [(part, cell_id) for cell_id, part in sources.items()]
     for part, name in copies:
         if (part.folder / name).is_dir():

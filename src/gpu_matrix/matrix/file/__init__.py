@@ -1,15 +1,11 @@
 """Reads a matrix file: it decodes and parses it, checks its keys, and expands it into cells."""
 
-import hashlib
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml.nodes import Node
 
 from gpu_matrix import assets
 from gpu_matrix.decoding import decode
@@ -46,63 +42,50 @@ def find_matrix(given: Path | None) -> Matrix:
 
 def load_matrix(path: Path) -> Matrix:
     """Raises MatrixFileError, with a `file:line: problem` line for each problem."""
-    with _at_its_line(path):
-        content = document.read_bytes(path)
-        text = decode(content)
-    sha256 = hashlib.sha256(content).hexdigest()
+    text = decode(document.read_bytes(path))
     try:
-        return _load(path, text, sha256)
+        return _load(path, text)
     except MatrixFileError:
         # Typographic marks are replaced only after a failure, so no valid value is ever altered.
         if (plain := typography.with_plain_marks(text)) == text:
             raise
-        return _load(path, plain, sha256)
+        return _load(path, plain)
 
 
 def schema_for_editors() -> str:
     return json_schema.render(MatrixFile)
 
 
-@contextmanager
-def _at_its_line(path: Path) -> Iterator[None]:
+def _load(path: Path, text: str) -> Matrix:
     try:
-        yield
-    except DocumentError as error:
-        where = f"{path}:{error.line}" if error.line else str(path)
-        raise MatrixFileError(f"{where}: {error}") from None
-
-
-def _load(path: Path, text: str, sha256: str) -> Matrix:
-    with _at_its_line(path):
         root = document.parse(text)
         content = document.content_of(root)
-        _check_format(content, root)
-    try:
+        _check_format(content)
         file = MatrixFile.model_validate(content)
         cells, profiles = expand(file, path.absolute().parent)
+    except DocumentError as error:
+        where = f"{path}:{error.line}" if error.line else path
+        raise MatrixFileError(f"{where}: {error}") from None
     except ValidationError as error:
         problems = [_describe(details) for details in error.errors()[:_MOST_PROBLEMS_SHOWN]]
     except EntryError as error:
         problems = [(error.location, str(error))]
     else:
         accept = (Acceptance(**entry.model_dump(exclude_none=True)) for entry in file.accept)
-        return Matrix(path, sha256, cells, profiles, tuple(accept))
+        return Matrix(path, cells, profiles, tuple(accept))
     lines = sorted({(line_of(root, location), message) for location, message in problems})
     raise MatrixFileError("\n".join(f"{path}:{line}: {message}" for line, message in lines))
 
 
-def _check_format(content: Any, root: Node | None) -> None:
+def _check_format(content: Any) -> None:
     """This check comes first, or a newer format's keys would be reported as mistakes."""
     if not isinstance(content, dict):
         example = "` and `".join(_EXAMPLES.values())
-        raise DocumentError(f"a matrix file needs at least the lines `{example}`.", line_of(root))
+        raise EntryError((), f"a matrix file needs at least the lines `{example}`.")
     for key, value in content.items():
         if document.canonical_key(key) == "format" and value not in (f"{FORMAT}", f"{FORMAT}.0"):
-            raise DocumentError(
-                f"this release reads format {FORMAT}, not {value!r}. "
-                "Correct it, or upgrade keras-multi-gpu.",
-                line_of(root, [key]),
-            )
+            problem = f"this release reads format {FORMAT}, not {value!r}."
+            raise EntryError((key,), f"{problem} Correct it, or upgrade keras-multi-gpu.")
 
 
 def _describe(details: ErrorDetails) -> tuple[Location, str]:
@@ -118,6 +101,6 @@ def _describe(details: ErrorDetails) -> tuple[Location, str]:
     shown = {list: "a list", dict: "a mapping", type(None): "a blank"}.get(type(found))
     expected = _EXPECTED.get(kind.partition("_")[0])
     problem = f"expected {expected}" if expected else details["msg"].removeprefix("Input ")
-    if kind == "string_too_short" or kind == "string_too_long":
+    if kind in ("string_too_short", "string_too_long"):
         problem = details["msg"].removeprefix("String ")
     return location, f"{key}: {problem}, not {shown or repr(found)[:60]}."

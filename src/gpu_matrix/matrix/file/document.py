@@ -16,6 +16,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import AliasEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from gpu_matrix.errors import MatrixFileError
 from gpu_matrix.matrix.file import typography
 
 MAX_BYTES = 256 * 1024
@@ -47,11 +48,13 @@ def read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
-        raise DocumentError("no such file. `gpu-matrix init` writes a starter matrix.") from None
+        advice = "`gpu-matrix init` writes a starter matrix."
+        raise MatrixFileError(f"{path}: no such file. {advice}") from None
     except OSError as error:
-        raise DocumentError(f"cannot be read: {error.strerror}.") from None
+        raise MatrixFileError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
-        raise DocumentError(f"the file is larger than the limit of {MAX_BYTES // 1024} KiB.")
+        limit = f"{MAX_BYTES // 1024} KiB"
+        raise MatrixFileError(f"{path}: the file is larger than the limit of {limit}.")
     return content
 
 

@@ -1,8 +1,7 @@
 """Expands the axes, includes, excludes and profiles of a matrix file into its cells."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Sequence
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -12,14 +11,7 @@ from gpu_matrix.environments.releases import Environment
 from gpu_matrix.matrix.cells import BUILTIN_WORKLOAD, DEFAULT_PROFILE, Cell, Profile, Workload
 from gpu_matrix.matrix.file import schema
 from gpu_matrix.matrix.file.document import Location
-from gpu_matrix.matrix.file.filters import (
-    EntryError,
-    Point,
-    in_profile,
-    sorted_rows,
-    without,
-    workload_names,
-)
+from gpu_matrix.matrix.file.filters import EntryError, Point, in_profile, without, workload_names
 from gpu_matrix.matrix.file.schema import suggest
 from gpu_matrix.matrix.file.settings import settings_for
 
@@ -34,14 +26,17 @@ _HIGHER_IS_BETTER = re.compile(r"acc|auc|precision|recall|io_?u|f1|r2|dice|score
 def expand(file: schema.MatrixFile, folder: Path) -> tuple[tuple[Cell, ...], dict[str, Profile]]:
     """Every cell of the file, in a fixed order, and its profiles."""
     _check_sizes(file)
-    workloads = _workloads(list(map(partial(_with_metric, file), file.workloads)), folder)
-    shared, by_profile = _points(file, list(workloads))
-    points = _in_order(shared.union(*by_profile.values()), list(workloads))
+    workloads = _workloads([_with_metric(file, entry) for entry in file.workloads], folder)
+    names = list(workloads)
+    shared, by_profile = _points(file, names)
+    points = sorted(
+        shared.union(*by_profile.values()),
+        key=lambda p: (names.index(p.workload), p.environment.sort_key, p.workers, p.gpus),
+    )
     shards = _shards(file, points)
     sections = {DEFAULT_PROFILE: schema.Profile(), "full": schema.Profile()} | file.profiles
     _check_profile_names("workloads", [entry.profiles for entry in file.workloads], sections)
     _check_profile_names("include", [entry.profiles or () for entry in file.include], sections)
-
     _check_floors(file)
 
     settings = {
@@ -118,16 +113,14 @@ def _with_metric(file: schema.MatrixFile, entry: schema.WorkloadEntry) -> schema
 
 def _workloads(entries: Sequence[schema.WorkloadEntry], folder: Path) -> dict[str, Workload]:
     workloads: dict[str, Workload] = {}
-    taken: set[str] = set()
     for index, entry in enumerate(entries):
         location = ("workloads", index)
         workload = _workload(entry, folder, location)
         name = workload.name.lower()
-        if name in taken:
+        if name in map(str.lower, workloads):
             raise EntryError(location, f"two workloads are named {name!r}. Give each a `name`.")
         if not workload.builtin and re.fullmatch(rf"{BUILTIN_WORKLOAD}|w\d+(-.*)?", name):
             raise EntryError(location, f"the name {name!r} is reserved. Give another `name`.")
-        taken.add(name)
         workloads[workload.name] = workload
     return workloads
 
@@ -182,35 +175,28 @@ def _points(
     file: schema.MatrixFile, workloads: list[str]
 ) -> tuple[set[Point], dict[str, set[Point]]]:
     """The cells that any profile may select, and those included for named profiles."""
-    rows = _rows(schema.Include(), file, ())
-    budget = MAX_CELLS
+    total = 0
 
-    def cross(location: Location, *axes: Iterable[object]) -> Iterator[Point]:
-        nonlocal budget
+    def cross(include: schema.Include, location: Location) -> set[Point]:
+        nonlocal total
+        names = workload_names(include.workload, workloads, location)
+        rows = _rows(include, file, location)
+        axes = (names, rows, include.workers or file.workers, include.gpus or file.gpus)
         distinct = [set(axis) for axis in axes]
-        count = prod(len(axis) for axis in distinct)
-        budget -= count
-        if budget < 0:
-            total = MAX_CELLS - budget
-            raise EntryError(location, f"{total:,} cells are more than the limit of {MAX_CELLS:,}.")
-        return (Point._make(values) for values in product(*distinct))
+        total += prod(len(axis) for axis in distinct)
+        if total > MAX_CELLS:
+            message = f"{total:,} cells are more than the limit of {MAX_CELLS:,}."
+            raise EntryError(location or ("gpus",), message)
+        return {Point._make(values) for values in product(*distinct)}
 
-    grid = set(cross(("gpus",), workloads, rows, file.workers, file.gpus))
-    shared = without(file.exclude, grid, ("exclude",))
+    # An include without keys stands for every combination of the file's own axes.
+    shared = without(file.exclude, cross(schema.Include(), ()), ("exclude",))
     by_profile: dict[str, set[Point]] = {}
     for index, include in enumerate(file.include):
         location = ("include", index)
         if not include.model_fields_set:
             raise EntryError(location, "an include names no cell, such as {gpus: 8}.")
-        extra = set(
-            cross(
-                location,
-                workload_names(include.workload, workloads, location) or workloads,
-                _rows(include, file, location),
-                include.workers or file.workers,
-                include.gpus or file.gpus,
-            )
-        )
+        extra = cross(include, location)
         for profile in include.profiles or ():
             by_profile.setdefault(profile, set()).update(extra)
         if not include.profiles:
@@ -218,15 +204,6 @@ def _points(
     if not shared:
         raise EntryError(("exclude",), "every cell is excluded. Narrow or remove a rule.")
     return shared, by_profile
-
-
-def _in_order(points: set[Point], workloads: list[str]) -> list[Point]:
-    row_order = {row: i for i, row in enumerate(sorted_rows({p.environment for p in points}))}
-    workload_order = {name: i for i, name in enumerate(workloads)}
-    return sorted(
-        points,
-        key=lambda p: (workload_order[p.workload], row_order[p.environment], p.workers, p.gpus),
-    )
 
 
 def _rows(include: schema.Include, file: schema.MatrixFile, location: Location) -> set[Environment]:

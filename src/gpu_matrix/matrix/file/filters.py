@@ -1,6 +1,6 @@
 """Which cells an exclude rule or a profile picks."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -49,39 +49,28 @@ def in_profile(name: str, section: schema.Profile, points: set[Point]) -> set[Po
 
 def _matching(rule: schema.Filter, points: set[Point], location: Location) -> set[Point]:
     """The points that `rule` matches. A value that no cell has is refused as a typo."""
-    rows = sorted_rows({point.environment for point in points})
+    rows = _sorted_rows({point.environment for point in points})
+    # TensorFlow comes last, because `newest` means the newest of the rows that remain.
+    for key in ("keras", "python", "tensorflow"):
+        if words := getattr(rule, key):
+            rows = _rows_matching(key, words, rows, location)
     wanted_rows = set(rows)
-    for key, words, find in (
-        ("keras", rule.keras, _rows_with_keras),
-        ("python", rule.python, _rows_with_python),
-        # This comes last, because `newest` means the newest of the rows that remain.
-        ("tensorflow", rule.tensorflow, _rows_named),
-    ):
-        if words:
-            wanted_rows = _each_match(words, sorted_rows(wanted_rows), find, (*location, key))
-    for axis, counts in (("gpus", rule.gpus), ("workers", rule.workers)):
-        known = {getattr(point, axis) for point in points}
-        for count in set(counts or ()) - known:
-            hint = f"Choose from: {', '.join(map(str, sorted(known)[:30]))}."
-            raise EntryError((*location, axis), f"no cell has {axis}: {count}. {hint}")
+    found = {point for point in points if point.environment in wanted_rows}
+    for axis in ("gpus", "workers"):
+        if counts := set(getattr(rule, axis) or ()):
+            known = {getattr(point, axis) for point in points}
+            for count in counts - known:
+                hint = f"Choose from: {', '.join(map(str, sorted(known)[:30]))}."
+                raise EntryError((*location, axis), f"no cell has {axis}: {count}. {hint}")
+            found = {point for point in found if getattr(point, axis) in counts}
     names = set(workload_names(rule.workload, {point.workload for point in points}, location))
-    gpus, workers = set(rule.gpus or ()), set(rule.workers or ())
-    return {
-        point
-        for point in points
-        if (not gpus or point.gpus in gpus)
-        and (not workers or point.workers in workers)
-        and (not names or point.workload in names)
-        and point.environment in wanted_rows
-    }
+    return {point for point in found if point.workload in names}
 
 
-def _each_match(
-    words: list[str],
-    rows: list[Environment],
-    find: Callable[[str, list[Environment]], list[Environment]],
-    location: Location,
-) -> set[Environment]:
+def _rows_matching(
+    key: str, words: list[str], rows: list[Environment], location: Location
+) -> list[Environment]:
+    find = {"keras": _rows_with_keras, "python": _rows_with_python, "tensorflow": _rows_named}[key]
     found: set[Environment] = set()
     for index, word in enumerate(words):
         try:
@@ -89,12 +78,12 @@ def _each_match(
         except ValueError:
             matches = []
         if not matches:
-            field = "series" if location[-1] == "tensorflow" else str(location[-1])
+            field = "series" if key == "tensorflow" else key
             known = dict.fromkeys(getattr(row, field) or "default" for row in rows)
-            message = f"no cell has {location[-1]}: {word}. {suggest(word + '0', known)}"
-            raise EntryError((*location, index), message)
+            message = f"no cell has {key}: {word}. {suggest(word + '0', known)}"
+            raise EntryError((*location, key, index), message)
         found.update(matches)
-    return found
+    return _sorted_rows(found)
 
 
 def _rows_named(word: str, rows: list[Environment]) -> list[Environment]:
@@ -126,13 +115,14 @@ def _rows_with_python(word: str, rows: list[Environment]) -> list[Environment]:
 
 
 def workload_names(words: list[str] | None, known: Iterable[str], location: Location) -> list[str]:
+    """The workloads that `words` name in any letter case, or without words, all."""
     names = {name.lower(): name for name in known}
     for word in words or ():
         if word.lower() not in names:
             message = f"unknown workload {word!r}. {suggest(word, sorted(names.values()))}"
             raise EntryError((*location, "workload"), message)
-    return [names[word.lower()] for word in words or ()]
+    return [names[word.lower()] for word in words or names]
 
 
-def sorted_rows(rows: Iterable[Environment]) -> list[Environment]:
+def _sorted_rows(rows: Iterable[Environment]) -> list[Environment]:
     return sorted(rows, key=lambda row: row.sort_key)

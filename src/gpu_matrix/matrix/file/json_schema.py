@@ -52,9 +52,13 @@ class AlsoWritten:
         return {"anyOf": [own, *self.others(own)]}
 
 
+def or_else(other: JsonSchemaValue) -> AlsoWritten:
+    return AlsoWritten(lambda _: [other])
+
+
 def or_as(kind: Any) -> AlsoWritten:
     """Marks a value that may also be written as a `kind`."""
-    return AlsoWritten(lambda _: [TypeAdapter(kind).json_schema(schema_generator=_AsText)])
+    return or_else(TypeAdapter(kind).json_schema(schema_generator=_AsText))
 
 
 def text(pattern: str) -> JsonSchemaValue:

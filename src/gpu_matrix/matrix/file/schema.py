@@ -2,17 +2,16 @@
 
 import difflib
 from collections.abc import Iterable
-from pathlib import PurePosixPath
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
 from gpu_matrix.environments import releases
 from gpu_matrix.matrix.cells import BUILTIN_WORKLOAD
 from gpu_matrix.matrix.file import values
 from gpu_matrix.matrix.file.document import canonical_key
-from gpu_matrix.matrix.file.json_schema import AlsoWritten, or_as
+from gpu_matrix.matrix.file.json_schema import or_as, or_else
 from gpu_matrix.matrix.file.values import Axis, Count, Listed, Name, Positive, ProfileName
 
 FORMAT = 1
@@ -23,7 +22,7 @@ _SYNONYMS |= {"direction": "goal", "mode": "goal", "version": "format", "schema"
 _SYNONYMS |= {"arguments": "args", "argv": "args"}
 _KERAS_IN_A_ROW = 'It belongs in a row of `tensorflow`, as in {version: "2.22", keras: "3.13.2"}.'
 
-_OR_BLANK = AlsoWritten(lambda _: [{"type": "null"}])
+_OR_BLANK = or_else({"type": "null"})
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -38,8 +37,6 @@ class Section(BaseModel):
 
     # Editors show the fields' docstrings.
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
-
-    shorthand: ClassVar[str | None] = None  # The key that a bare value stands for.
 
     @model_validator(mode="before")
     @classmethod
@@ -64,13 +61,12 @@ class Section(BaseModel):
 
     @classmethod
     def from_text(cls, text: str) -> Any:
-        return {cls.shorthand: text} if cls.shorthand else text
+        """The keys that a bare value stands for. In most sections it is a mistake."""
+        return text
 
 
 class Row(Section):
     """One value of the `tensorflow` axis."""
-
-    shorthand = "version"
 
     version: values.TensorFlow
     """The version of TensorFlow, such as "2.22"."""
@@ -79,9 +75,9 @@ class Row(Section):
     python: values.Python | None = None
     """The version of Python, such as "3.13"."""
 
-    @property
-    def environment(self) -> releases.Environment:
-        return releases.resolve(self.version, self.keras, self.python)
+    @classmethod
+    def from_text(cls, text: str) -> Any:
+        return {"version": text}
 
     @model_validator(mode="after")
     def _exists(self) -> Self:
@@ -118,9 +114,7 @@ class Overrides(Section):
     """TensorFlow's thread counts."""
     onednn: bool | None = None
     """Whether TensorFlow uses oneDNN's CPU kernels."""
-    tests: Annotated[Literal["none", "fast", "all"], BeforeValidator(values.lowercase)] | None = (
-        None
-    )
+    tests: Annotated[Literal["none", "fast", "all"], values.ANY_CASE] | None = None
     """Which of the wrapper's tests each cell runs."""
     floor: values.MetricValue | None = None
     """The worst value of the metric that passes, such as 0.95 or 95%."""
@@ -176,25 +170,6 @@ class Profile(Overrides, Filter):
     """Cells that this profile leaves out."""
 
 
-_GOALS = {"higher": "max", "maximize": "max", "lower": "min", "minimize": "min"}
-
-
-def _goal(value: Any) -> Any:
-    text = values.lowercase(value)
-    return _GOALS.get(text, text) if isinstance(text, str) else text
-
-
-def _named_folders(value: Any) -> Any:
-    """A folder that is given without a name is named after the last part of its path."""
-    if isinstance(value, dict):
-        return value
-    folders = [] if value is None else value if isinstance(value, list) else [value]
-    named = {PurePosixPath(str(folder).replace("\\", "/")).name: folder for folder in folders}
-    if len(named) < len(folders):
-        raise ValueError("two folders have the same name. Name each: {train: a/x, test: b/x}.")
-    return named
-
-
 class WorkloadEntry(Overrides):
     name: Name | None = None
     """Becomes part of ids and paths. By default, the file's or module's."""
@@ -212,18 +187,11 @@ class WorkloadEntry(Overrides):
     """Builds the model and its data."""
     metric: Annotated[str, Field(min_length=1, max_length=100)] = "accuracy"
     """A name that model.evaluate reports."""
-    goal: (
-        Annotated[
-            Literal["max", "min"],
-            BeforeValidator(_goal),
-            AlsoWritten(lambda _: [{"enum": list(_GOALS)}]),
-        ]
-        | None
-    ) = None
+    goal: values.Goal | None = None
     """Whether a higher or a lower metric is better."""
     requirements: Listed[values.RequirementText] = []
     """Extra packages, as pip names them."""
-    data: Annotated[dict[Name, str], BeforeValidator(_named_folders), or_as(Listed[str])] = {}
+    data: values.Folders = {}
     """Folders that the workload reads, by name."""
     profiles: dict[ProfileName, Annotated[Overrides, _OR_BLANK]] = {}
     """This workload's settings in each profile."""
@@ -268,9 +236,7 @@ class WorkloadEntry(Overrides):
 class AcceptEntry(Section):
     """A difference that the user has reviewed. A failed check prints the entry that covers it."""
 
-    check: Annotated[Literal["computation", "spread"], BeforeValidator(values.lowercase)] = (
-        "computation"
-    )
+    check: Annotated[Literal["computation", "spread"], values.ANY_CASE] = "computation"
     """The check that failed."""
     workload: str | None = None
     """The workload's name. By default, every one."""

@@ -6,20 +6,10 @@ from typing import Any
 from gpu_matrix.matrix.cells import Settings, Workload
 from gpu_matrix.matrix.file.schema import Overrides, WorkloadEntry
 
-_FULL = Settings(
-    epochs=12,
-    batch_size=128,
-    train_rows=None,
-    seed=0,
-    threads=2,
-    onednn=True,
-    tests="all",
-    floor=None,
-    tolerance_plain=0.02,
-    tolerance_versions=0.02,
-    timeout_seconds=3 * 3600,
-    memory_bytes=8 * 2**30,
-)
+# These keys of the file are fields of `Settings` too.
+_SAME_NAME = ("epochs", "batch_size", "train_rows", "seed", "threads", "onednn", "tests")
+
+_FULL = Settings()
 _QUICK = replace(_FULL, epochs=3, tests="fast", timeout_seconds=15 * 60, memory_bytes=4 * 2**30)
 
 # docs/reference/verdict.md derives these from the spread between seeds.
@@ -48,14 +38,8 @@ def settings_for(
 
 def _apply(settings: Settings, section: Overrides, criteria: bool) -> Settings:
     given: dict[str, Any] = {
-        "epochs": section.epochs,
+        **{key: getattr(section, key) for key in _SAME_NAME},
         "written_epochs": True if section.epochs else None,
-        "batch_size": section.batch_size,
-        "train_rows": section.train_rows,
-        "seed": section.seed,
-        "threads": section.threads,
-        "onednn": section.onednn,
-        "tests": section.tests,
         "timeout_seconds": section.timeout,
         "memory_bytes": section.memory,
     }

@@ -2,20 +2,15 @@
 
 import re
 import shlex
-from typing import Annotated, Any, TypeVar
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, TypeVar
 
 from packaging.requirements import InvalidRequirement, Requirement
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PlainValidator,
-    WithJsonSchema,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from gpu_matrix.durations import parse_seconds
 from gpu_matrix.environments.releases import PYTHONS, SERIES, TF_KERAS, parse_python
-from gpu_matrix.matrix.file.json_schema import AlsoWritten, text, version
+from gpu_matrix.matrix.file.json_schema import AlsoWritten, or_as, or_else, text, version
 
 _NUMBER = r"\d+\.?\d*(?:e[-+]?\d{1,2})?|\.\d+"
 MAX_DEVICES = 1024
@@ -24,6 +19,7 @@ T = TypeVar("T")
 
 _BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _LEAST_MEMORY = 64 * 2**20
+_GOALS = {"higher": "max", "maximize": "max", "lower": "min", "minimize": "min"}
 
 
 def _listed(value: Any) -> Any:
@@ -50,8 +46,24 @@ def _not_empty(values: list[T]) -> list[T]:
     return values
 
 
-def lowercase(value: Any) -> Any:
+def _lowercase(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _goal(value: Any) -> Any:
+    word = _lowercase(value)
+    return _GOALS.get(word, word) if isinstance(word, str) else word
+
+
+def _named_folders(value: Any) -> Any:
+    """A folder that is given without a name is named after the last part of its path."""
+    if isinstance(value, dict):
+        return value
+    folders = _listed(value)
+    named = {PurePosixPath(str(folder).replace("\\", "/")).name: folder for folder in folders}
+    if len(named) < len(folders):
+        raise ValueError("two folders have the same name. Name each: {train: a/x, test: b/x}.")
+    return named
 
 
 def _bytes(value: Any) -> int:
@@ -109,17 +121,17 @@ Arguments = Annotated[list[str], BeforeValidator(_words), AlsoWritten(lambda own
 Count = Annotated[int, Field(ge=1, le=MAX_DEVICES)]
 Positive = Annotated[int, Field(ge=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
-_PERCENTAGE = (
-    BeforeValidator(_percent_as_fraction),
-    AlsoWritten(lambda _: [text(r"^[\d.]+\s*%$")]),
-)
+_PERCENTAGE = (BeforeValidator(_percent_as_fraction), or_else(text(r"^[\d.]+\s*%$")))
 MetricValue = Annotated[float, Field(allow_inf_nan=False), *_PERCENTAGE]
 _QUANTITY = WithJsonSchema({"type": ["number", "string"], "pattern": r"^\s*[\d.]"})
 Seconds = Annotated[float, PlainValidator(parse_seconds), _QUANTITY]
 Bytes = Annotated[int, PlainValidator(_bytes), _QUANTITY]
 Tolerance = Annotated[float, Field(allow_inf_nan=False, ge=0), *_PERCENTAGE]
 Name = Annotated[str, AfterValidator(_name)]
-ProfileName = Annotated[Name, BeforeValidator(lowercase)]
+ANY_CASE = BeforeValidator(_lowercase)
+ProfileName = Annotated[Name, ANY_CASE]
+Goal = Annotated[Literal["max", "min"], BeforeValidator(_goal), or_else({"enum": list(_GOALS)})]
+Folders = Annotated[dict[Name, str], BeforeValidator(_named_folders), or_as(Listed[str])]
 DottedName = Annotated[str, AfterValidator(_dotted_name)]
 TensorFlow = Annotated[str, version(r"\d\.\d", *SERIES)]
 Keras = Annotated[str, version(r"\d\.\d|[kK]eras|legacy", TF_KERAS)]

@@ -31,16 +31,14 @@ class Pipeline:
     def command(self) -> str:
         """The command that generates it."""
         words = ["gpu-matrix", "pipeline", self.service]
-        words += ["--matrix", self.matrix, "--profile", self.profile, *self.only_arguments()]
+        words += ["--matrix", self.matrix, "--profile", self.profile]
+        words += [word for glob in split_globs(self.only) for word in ("--only", glob)]
         if tuple(self.labels) != DEFAULT_LABELS:
             words += [word for label in self.labels for word in ("--label", label)]
         for option in ("install", "branch"):
             if getattr(self, option) != getattr(Pipeline, option):
                 words += [f"--{option}", getattr(self, option)]
         return shlex.join(words)
-
-    def only_arguments(self) -> list[str]:
-        return [word for glob in split_globs(self.only) for word in ("--only", glob)]
 
 
 def render(pipeline: Pipeline, cells: Sequence[Cell]) -> str:

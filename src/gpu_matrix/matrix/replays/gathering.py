@@ -19,7 +19,7 @@ from gpu_matrix.errors import (
 )
 from gpu_matrix.matrix.cells import Cell
 from gpu_matrix.matrix.records import RESULT_FILE, CellResult, Finding, load_result
-from gpu_matrix.matrix.replays.pair import finding_of, folder_for, job_for, keep, replay_cells
+from gpu_matrix.matrix.replays.pair import finding_of, folder_for, job_for, replay_cells
 from gpu_matrix.matrix.run.expected import criteria_of
 from gpu_matrix.matrix.run.host import MatrixHost
 from gpu_matrix.matrix.run.run_folder import EXPLANATIONS
@@ -59,33 +59,28 @@ class Gatherer:
 
     def _lane(self, results: Sequence[CellResult]) -> Lane:
         pairs = pairs_of(results)
-        for pair in (pair for pair in pairs if not self._is_known(pair)):
+        for pair in (pair for pair in pairs if pair.ids not in self._replayed.findings):
             self._replayed.findings[pair.ids] = yield from self._replay(pair)
         criteria = criteria_of(self._cells.values())
         for pair in pairs_judged_by_noise(pairs, criteria, self._replayed):
             yield from self._measure_noise(pair)
 
-    def _is_known(self, pair: Pair) -> bool:
-        folder = self._folder(pair)
-        with suppress(ResultsError):
-            if (kept := load_explanation(folder)).fingerprint == _fingerprint(pair):
-                self._replayed.findings.setdefault(
-                    pair.ids, finding_of(kept, folder, self._host.out)
-                )
-        return pair.ids in self._replayed.findings
-
     def _replay(self, pair: Pair) -> Generator[None, Any, Finding]:
-        host, folder = self._host, self._folder(pair)
+        """Reuse the explanation that an earlier run has kept, if the cells have not changed."""
         a, b = (self._cells[cell_id] for cell_id in pair.ids)
+        host, folder = self._host, folder_for(self._host, a, b)
+        fingerprint = assets.digest((result.fingerprint, result.weights_sha256) for result in pair)
+        with suppress(ResultsError):
+            if (kept := load_explanation(folder)).fingerprint == fingerprint:
+                return finding_of(kept, folder, host.out)
+        self._show(f"Replaying {a.id} against {b.id}")
         try:
-            explanation = yield from replay_cells(host, a, b, _STEPS, _STEP_BYTES, self._show)
+            explanation = yield from replay_cells(host, a, b, _STEPS, _STEP_BYTES, fingerprint)
         except (EngineLostError, DiskFullError):
             raise
         except (HostError, ReplayFailedError) as error:
             headline = str(error).replace(f"{host.out}/", "")
             return Finding(cell_a=a.id, cell_b=b.id, kind=UNEXPLAINED, headline=headline)
-        explanation.fingerprint = _fingerprint(pair)
-        keep(explanation, folder)
         return finding_of(explanation, folder, host.out)
 
     def _measure_noise(self, pair: Pair) -> Lane:
@@ -118,10 +113,3 @@ class Gatherer:
         path = self._host.out / result.id / RESULT_FILE
         with suppress(ResultsError):
             save(load_result(path).model_copy(update={"reruns": result.reruns}), path)
-
-    def _folder(self, pair: Pair) -> Path:
-        return folder_for(self._host, self._cells[pair.a.id], self._cells[pair.b.id])
-
-
-def _fingerprint(pair: Pair) -> str:
-    return assets.digest((result.fingerprint, result.weights_sha256) for result in pair)

@@ -1,12 +1,12 @@
 """Replays two cells of a matrix, and keeps the explanation."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 
 from gpu_matrix.environments.backends.base import Job
 from gpu_matrix.environments.backends.gpus import Gpu
-from gpu_matrix.errors import InputError, ReplayFailedError
+from gpu_matrix.errors import ReplayFailedError
 from gpu_matrix.files import write_atomically
 from gpu_matrix.matrix.cells import Cell
 from gpu_matrix.matrix.records import Finding
@@ -25,24 +25,13 @@ _EXTRA_STEPS_OF_A_SCRIPT = 200
 
 
 def replay_cells(
-    host: MatrixHost,
-    a: Cell,
-    b: Cell,
-    steps: int,
-    step_bytes: int,
-    tell: Callable[[str], None] = lambda _: None,
+    host: MatrixHost, a: Cell, b: Cell, steps: int, step_bytes: int, fingerprint: str = ""
 ) -> Generator[None, None, Explanation]:
-    """Yields whenever it is waiting. The cells' logs go to `folder_for` them."""
-    if a.workload.name != b.workload.name:
-        raise InputError(
-            f"{a.id} trains {a.workload.name} and {b.id} trains {b.workload.name}. "
-            "Name two cells of one workload."
-        )
+    """Yields whenever it is waiting. The explanation and the logs go to `folder_for` the cells."""
     script = host.staged(a).script
     extra = _EXTRA_STEPS_OF_A_SCRIPT if script else 0
     limits = Limits(steps=steps, extra_steps=extra, step_bytes=step_bytes)
     folder = folder_for(host, a, b)
-    tell(f"Replaying {a.id} against {b.id}")
     with host.lease(max(a.gpus, b.gpus)) as gpus:
         roles = zip((a, b), ("leader", "follower"), strict=True)
         jobs = [job_for(host, cell, folder / f"{role}.log", gpus) for cell, role in roles]
@@ -60,6 +49,9 @@ def replay_cells(
         explanation.not_compared.append(f"the rest of the script, as {why}")
     for cell in (cell for cell in (a, b) if cell.workers > 1):
         explanation.not_compared.append(f"the exchange between the workers of {cell.id}")
+    explanation.fingerprint = fingerprint
+    save(explanation, folder / EXPLANATION_FILE)
+    write_atomically(folder / TEXT_FILE, wording.as_text(explanation) + "\n")
     return explanation
 
 
@@ -96,11 +88,6 @@ def finding_of(explanation: Explanation, folder: Path, out: Path) -> Finding:
         differences=wording.differences(explanation),
         not_compared=explanation.not_compared,
     )
-
-
-def keep(explanation: Explanation, folder: Path) -> None:
-    save(explanation, folder / EXPLANATION_FILE)
-    write_atomically(folder / TEXT_FILE, wording.as_text(explanation) + "\n")
 
 
 def folder_for(host: MatrixHost, cell_a: Cell, cell_b: Cell) -> Path:

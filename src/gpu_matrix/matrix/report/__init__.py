@@ -2,8 +2,14 @@
 
 from pathlib import Path
 
+from rich.console import Console
+
+from gpu_matrix.errors import ExitCode
 from gpu_matrix.files import write_atomically
-from gpu_matrix.matrix.records import Summary
+from gpu_matrix.matrix.records import SUMMARY_FILE, Summary
+from gpu_matrix.matrix.report.terminal import print_summary
+from gpu_matrix.stored import save
+from gpu_matrix.terminal import print_line
 
 HTML_FILE = "report.html"
 MARKDOWN_FILE = "summary.md"
@@ -11,6 +17,15 @@ JUNIT_FILE = "junit.xml"
 CSV_FILE = "cells.csv"
 BENCHMARK_FILE = "github-benchmark.json"
 FILES = (HTML_FILE, MARKDOWN_FILE, JUNIT_FILE, CSV_FILE, BENCHMARK_FILE)
+
+
+def conclude(summary: Summary, out: Path, console: Console) -> ExitCode:
+    """End a run or a merge: store its summary, write its reports and print its verdict."""
+    save(summary, out / SUMMARY_FILE)
+    write_reports(summary, out)
+    print_summary(summary, console)
+    print_line(console, f"Report: {out / HTML_FILE}")
+    return ExitCode.OK if summary.verdict == "pass" else ExitCode.FAILED
 
 
 def write_reports(summary: Summary, out_dir: Path) -> list[Path]:

@@ -10,8 +10,7 @@ _MOST_REASONS = 20
 _STYLES = {"pass": "", "fail": "red", "skip": "dim"}
 
 
-def print_summary(summary: Summary, console: Console | None = None) -> None:
-    console = console or Console()
+def print_summary(summary: Summary, console: Console) -> None:
     headings, rows = layout.table(summary)
     print_table(
         console,

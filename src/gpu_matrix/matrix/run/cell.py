@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpu_matrix.environments.backends.base import Job, Outcome, run_jobs
+from gpu_matrix.environments.backends.base import Outcome, run_jobs
 from gpu_matrix.environments.backends.gpus import Gpu
 from gpu_matrix.environments.status import Status
 from gpu_matrix.files import write_atomically
@@ -24,11 +24,9 @@ BENCHMARK_JSON = "benchmark.json"
 _BENCHMARK_XML = "benchmark.xml"
 _MEMORY_ERRORS = ("ResourceExhaustedError", "MemoryError")
 
-Show = Callable[[str], None]
-
 
 class CellRun:
-    def __init__(self, host: MatrixHost, cell: Cell, show: Show) -> None:
+    def __init__(self, host: MatrixHost, cell: Cell, show: Callable[[str], None]) -> None:
         self._host = host
         self._cell = cell
         self._show = show
@@ -70,9 +68,10 @@ class CellRun:
         ]
         if cell.workers > 1:
             cluster = {"worker": host.backend.addresses(cell.workers, cell.workload.network)}
-            tasks = ({"type": "worker", "index": index} for index in range(cell.workers))
-            configs = (json.dumps({"cluster": cluster, "task": task}) for task in tasks)
-            jobs = [_with(job, TF_CONFIG=config) for job, config in zip(jobs, configs, strict=True)]
+            for index, job in enumerate(jobs):
+                config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
+                variables = {**job.variables, "TF_CONFIG": json.dumps(config)}
+                jobs[index] = replace(job, variables=variables)
         self._show("starting")
         try:
             outcome = run_jobs(host.backend, jobs, self._show_epoch)
@@ -103,8 +102,7 @@ class CellRun:
         if written.exists():
             # The file is copied, because it may belong to a container's user and not to ours.
             stored = self._host.initial_weights(self._cell)
-            write_atomically(stored, written.read_bytes())
-            stored.chmod(0o644)
+            write_atomically(stored, written.read_bytes(), mode=0o644)
             written.unlink()
 
     def _read_measurements(self) -> tuple[Outcome, dict[str, Any]]:
@@ -117,19 +115,6 @@ class CellRun:
         if len(hashes) > 1:
             return Outcome(Status.FAILED, "its workers ended with different weights"), workers[0]
         return Outcome(Status.PASSED), workers[0]
-
-
-def find_logs(out: Path, cell_id: str) -> dict[str, str]:
-    folder = out / cell_id
-    logs = [*sorted(folder.glob("*.log")), *sorted(folder.glob("*/*.log"))]
-    return {
-        " ".join(log.relative_to(folder).with_suffix("").parts): log.relative_to(out).as_posix()
-        for log in logs
-    }
-
-
-def _with(job: Job, **variables: str) -> Job:
-    return replace(job, variables={**job.variables, **variables})
 
 
 def _refine(outcome: Outcome, report: Path, workers: int) -> Outcome:

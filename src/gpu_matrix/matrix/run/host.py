@@ -14,9 +14,8 @@ from gpu_matrix.environments.backends.gpus import Gpu
 from gpu_matrix.environments.host import Host, scratch_for
 from gpu_matrix.environments.locks import Software
 from gpu_matrix.matrix.cells import FULL_PROFILE, Cell, Matrix
-from gpu_matrix.matrix.file import find_matrix
 from gpu_matrix.matrix.run import staging
-from gpu_matrix.matrix.run.options import LaunchOptions
+from gpu_matrix.matrix.run.options import RunOptions
 from gpu_matrix.matrix.run.run_folder import INITIAL_WEIGHTS
 from gpu_matrix.protocol import SPEC_VARIABLE, CellSpec, WorkloadSpec
 
@@ -32,10 +31,10 @@ _HARNESS_REVISION = (
 class MatrixHost(Host):
     """This machine, with the workloads of a matrix file. Use `open_host` to make one."""
 
-    def __init__(self, args: LaunchOptions, matrix: Matrix, scratch: Path) -> None:
-        super().__init__(args, scratch)
+    def __init__(self, options: RunOptions, matrix: Matrix, scratch: Path) -> None:
+        super().__init__(options, scratch)
         self.matrix = matrix
-        self._data = args.data
+        self.options = options
         self._workloads: dict[tuple[str, bool], staging.StagedWorkload] = {}
 
     def software(self, cell: Cell) -> Software:
@@ -50,7 +49,7 @@ class MatrixHost(Host):
         if key not in self._workloads:
             folder = self.scratch / "workloads" / str(len(self._workloads))
             if cell.workload.builtin:
-                staged = staging.stage_mnist(self._data, key[1], folder)
+                staged = staging.stage_mnist(self.options.data, key[1], folder)
             elif cell.workload.script:
                 staged = staging.stage_script(cell.workload, self.matrix.path, self.out)
             else:
@@ -159,8 +158,7 @@ class MatrixHost(Host):
 
 
 @contextmanager
-def open_host(args: LaunchOptions, matrix: Matrix | None = None) -> Iterator[MatrixHost]:
+def open_host(options: RunOptions, matrix: Matrix) -> Iterator[MatrixHost]:
     """While the host is open, no other run can use its output folder."""
-    matrix = matrix or find_matrix(args.matrix)
-    with scratch_for(args.out) as scratch, closing(MatrixHost(args, matrix, scratch)) as host:
+    with scratch_for(options.out) as scratch, closing(MatrixHost(options, matrix, scratch)) as host:
         yield host

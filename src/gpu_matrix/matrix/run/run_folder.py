@@ -11,13 +11,14 @@ from gpu_matrix.matrix.records import RESULT_FILE, SUMMARY_FILE, load_summary
 INITIAL_WEIGHTS = "initial-weights"
 EXPLANATIONS = "explain"
 BENCHMARK_LOG = "benchmark.log"
+SHARED_FOLDERS = (out_folder.BUILD_LOGS, INITIAL_WEIGHTS, EXPLANATIONS)
 _RESERVE_BYTES = 2 * 2**20
 
 
-def cell_folders(out: Path) -> list[str]:
-    """The names of the folders that cells have written, finished or not."""
-    marks = (RESULT_FILE, BENCHMARK_LOG)
-    return sorted({mark.parent.name for name in marks for mark in out.glob(f"tf[0-9]*/{name}")})
+def written_folders(out: Path) -> list[str]:
+    """The names of the folders that the cells share, and of their own, finished or not."""
+    marks = (mark for name in (RESULT_FILE, BENCHMARK_LOG) for mark in out.glob(f"tf[0-9]*/{name}"))
+    return [*SHARED_FOLDERS, *(mark.parent.name for mark in marks)]
 
 
 def set_aside(out: Path, names: Iterable[str]) -> Path | None:

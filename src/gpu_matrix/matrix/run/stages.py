@@ -4,13 +4,10 @@ import errno
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import combinations
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
-from gpu_matrix.environments import out_folder
-from gpu_matrix.environments.locks import Software
 from gpu_matrix.environments.status import Status
 from gpu_matrix.errors import (
     BuildError,
@@ -22,7 +19,8 @@ from gpu_matrix.errors import (
     InputError,
     ResultsError,
 )
-from gpu_matrix.interrupts import Interrupted, awake_for_signals, uninterrupted
+from gpu_matrix.files import write_atomically
+from gpu_matrix.interrupts import Interrupted, uninterrupted
 from gpu_matrix.machine import cpu_generation, cpu_name
 from gpu_matrix.matrix.cells import FULL_PROFILE, Cell
 from gpu_matrix.matrix.records import RESULT_FILE, SUMMARY_FILE, CellResult, Provenance, load_result
@@ -32,6 +30,7 @@ from gpu_matrix.matrix.run.host import MatrixHost
 from gpu_matrix.matrix.run.state import Run
 
 _PARALLEL_BUILDS = 2
+_WAKE_SECONDS = 0.2
 
 
 def announce(run: Run) -> None:
@@ -60,7 +59,7 @@ def keep_finished_cells(run: Run) -> None:
     run.results.update(kept)
     for cell in run.cells:
         if cell.id in kept and cell not in run.untested():
-            run.display.finished(kept[cell.id], "kept from the earlier run")
+            run.display.cell_ended(kept[cell.id], "kept from the earlier run")
 
 
 def move_old_results_aside(run: Run, reports: Iterable[str]) -> None:
@@ -69,18 +68,11 @@ def move_old_results_aside(run: Run, reports: Iterable[str]) -> None:
     given = _given_weights(run)
     names = [SUMMARY_FILE, *reports]
     if not run.options.resume:
-        names += [
-            run_folder.EXPLANATIONS,
-            out_folder.BUILD_LOGS,
-            run_folder.INITIAL_WEIGHTS,
-            *run_folder.cell_folders(out),
-        ]
+        names += run_folder.written_folders(out)
     with uninterrupted():
         moved = run_folder.set_aside(out, [*names, *(cell.id for cell in run.pending())])
         for path, copy in given.items():
-            path.parent.mkdir(exist_ok=True)
-            shutil.copyfile(copy, path)
-            path.chmod(0o644)
+            write_atomically(path, copy.read_bytes(), mode=0o644)
     if moved:
         run.display.say(f"Earlier results are now in {run.options.out / moved.relative_to(out)}.")
 
@@ -118,12 +110,21 @@ def build(run: Run) -> None:
         return
     run.display.doing(f"preparing {', '.join(software.name for software in wanted)}")
     with ThreadPool(_PARALLEL_BUILDS) as pool:  # Its threads are daemons, so Ctrl-C need not wait.
-        builds = pool.imap_unordered(partial(_try_to_build, host), wanted)
-        for software, failure in awake_for_signals(builds):
-            run.display.say(f"{software.name}: {'failed' if failure else 'ready'}")
-            for cell in run.pending():
-                if failure and host.software(cell) == software:
-                    run.record(cell, run.blank(cell, Status.BUILD_FAILED, failure))
+        builds = {software: pool.apply_async(host.prepare, [software]) for software in wanted}
+        for software, started in builds.items():
+            # A signal that lands on another thread is handled only when this one next wakes.
+            while not started.ready():
+                started.wait(_WAKE_SECONDS)
+            try:
+                started.get()
+            except (EngineLostError, DiskFullError):
+                raise
+            except GpuMatrixError as error:
+                run.display.say(f"{software.name}: failed")
+                for cell in (cell for cell in run.pending() if host.software(cell) == software):
+                    run.record(cell, run.blank(cell, Status.BUILD_FAILED, str(error)))
+            else:
+                run.display.say(f"{software.name}: ready")
 
 
 def train(run: Run) -> None:
@@ -183,16 +184,6 @@ def _given_weights(run: Run) -> dict[Path, Path]:
             )
         copies[stored] = Path(shutil.copy(folder / stored.name, run.host.scratch))
     return copies
-
-
-def _try_to_build(host: MatrixHost, software: Software) -> tuple[Software, str | None]:
-    try:
-        host.prepare(software)
-    except (EngineLostError, DiskFullError):
-        raise
-    except GpuMatrixError as error:
-        return software, str(error)
-    return software, None
 
 
 def _cut_short(run: Run, status: Status, reason: str, exit_code: int) -> None:

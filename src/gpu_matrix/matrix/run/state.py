@@ -1,31 +1,23 @@
 """A run in progress: what its stages share."""
 
-import time
-
 from gpu_matrix.environments.status import Status
 from gpu_matrix.interrupts import uninterrupted
 from gpu_matrix.matrix.cells import Cell, Selection
 from gpu_matrix.matrix.records import RESULT_FILE, CellResult
-from gpu_matrix.matrix.run.cell import find_logs
 from gpu_matrix.matrix.run.expected import placeholder
 from gpu_matrix.matrix.run.host import MatrixHost
-from gpu_matrix.matrix.run.options import RunOptions
 from gpu_matrix.matrix.run.progress import Display
 from gpu_matrix.matrix.run.provenance import describe_run, reproduce_command
 from gpu_matrix.stored import save
 
 
 class Run:
-    def __init__(
-        self, host: MatrixHost, options: RunOptions, selection: Selection, display: Display
-    ) -> None:
+    def __init__(self, host: MatrixHost, selection: Selection, display: Display) -> None:
         self.host = host
-        self.options = options
+        self.options = host.options
         self.selection = selection
         self.display = display
-        self.started = time.monotonic()
-        self.info = describe_run(host, options)
-        self.info.rows_left_out = list(selection.rows_left_out)
+        self.info = describe_run(host, selection)
         self.results: dict[str, CellResult] = {}
         self.training: Cell | None = None
         self.exit_code = 0  # It stays 0 unless the run is stopped early.
@@ -55,19 +47,23 @@ class Run:
         result = placeholder(cell, host.backend.name, host.simulated, status, reason)
         # No option selects a plain run alone: it comes with any cell of its version.
         runnable = next(c for c in self.selection.cells if cell.id in (c.id, c.baseline_id))
-        result.reproduce = reproduce_command(host, self.options, runnable)
+        result.reproduce = reproduce_command(host, runnable)
         return result
 
     def record(self, cell: Cell, result: CellResult, keep: bool = True) -> None:
         out = self.host.out
-        result.logs = find_logs(out, cell.id)
+        folder = out / cell.id
+        result.logs = {}
+        for log in (*sorted(folder.glob("*.log")), *sorted(folder.glob("*/*.log"))):
+            label = " ".join(log.relative_to(folder).with_suffix("").parts)
+            result.logs[label] = log.relative_to(out).as_posix()
         if (build_log := self.host.build_log(self.host.software(cell))).exists():
             result.logs["build"] = build_log.relative_to(out).as_posix()
         with uninterrupted():
             if keep:
-                save(result, out / cell.id / RESULT_FILE)
+                save(result, folder / RESULT_FILE)
             self.results[cell.id] = result
             if cell in self.untested():
                 self.display.say(f"{cell.id}: trained")
             else:
-                self.display.finished(result)
+                self.display.cell_ended(result)

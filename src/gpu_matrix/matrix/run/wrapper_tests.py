@@ -20,9 +20,8 @@ _FEWEST_DEVICES = 4
 def wrapper_tests(run: Run) -> list[Lane]:
     alike: dict[object, list[Cell]] = defaultdict(list)
     for cell in run.untested():
-        alike[run.host.software(cell), cell.gpus, cell.settings.tests, cell.settings.onednn].append(
-            cell
-        )
+        key = (run.host.software(cell), cell.gpus, cell.settings.tests, cell.settings.onednn)
+        alike[key].append(cell)
     return [_test(run, cells) for cells in alike.values()]
 
 

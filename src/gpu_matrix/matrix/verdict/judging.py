@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 from gpu_matrix.environments.status import Status
-from gpu_matrix.matrix.records import CellResult, Check, Criteria, RunInfo, Summary
+from gpu_matrix.matrix.records import CellResult, Check, CheckKind, Criteria, RunInfo, Summary
 from gpu_matrix.matrix.verdict.computation import (
     ReplayResults,
     computation_checks,
@@ -127,19 +127,15 @@ def _identical(a: CellResult, b: CellResult) -> Check:
         differences.append(f"weights ({a.weights_sha256!s:.12} and {b.weights_sha256!s:.12})")
     if a.metric_value != b.metric_value:
         differences.append(f"{a.metric} ({a.metric_value!r} and {b.metric_value!r})")
+    message = f"{a.id} and {b.id} "
     if differences:
-        outcome = f"differ in {' and '.join(differences)}{_unequal_start(a, b)}"
+        message += f"differ in {' and '.join(differences)}{_unequal_start(a, b)}"
     else:
-        outcome = f"have identical weights and {a.metric}"
-    return Check(
-        kind="identical",
-        passed=not differences,
-        message=f"{a.id} and {b.id} {outcome}",
-        cells=[a.id, b.id],
-    )
+        message += f"have identical weights and {a.metric}"
+    return Check(kind="identical", passed=not differences, message=message, cells=[a.id, b.id])
 
 
-def _within(kind: str, a: CellResult, b: CellResult, tolerance: float) -> Check:
+def _within(kind: CheckKind, a: CellResult, b: CellResult, tolerance: float) -> Check:
     gap = abs(value_of(a) - value_of(b))
     passed = gap <= tolerance + FLOAT32_SLACK * max(abs(value_of(a)), abs(value_of(b)))
     message = (
@@ -148,9 +144,7 @@ def _within(kind: str, a: CellResult, b: CellResult, tolerance: float) -> Check:
     )
     if not passed:
         message += _unequal_start(a, b)
-    return Check.model_validate(
-        {"kind": kind, "passed": passed, "message": message, "cells": [a.id, b.id]}
-    )
+    return Check(kind=kind, passed=passed, message=message, cells=[a.id, b.id])
 
 
 def _unequal_start(a: CellResult, b: CellResult) -> str:
@@ -189,17 +183,12 @@ def _compared_ids(checks: Iterable[Check]) -> set[str]:
 def _set_match_and_speedup(results: Sequence[CellResult], checks: Sequence[Check]) -> None:
     compared = _compared_ids(checks)
     plain_ids = {result.id for result in results if result.plain}
-    # A failed check blames all but its first cell, the reference. Between versions it blames both.
-    mismatched = {
-        cell
-        for check in checks
-        if check.kind in _COMPARISONS and not check.passed
-        for cell in (
-            check.cells
-            if check.kind == "versions" or plain_ids >= set(check.cells)
-            else check.cells[1:]
-        )
-    }
+    mismatched: set[str] = set()
+    for check in checks:
+        if check.kind in _COMPARISONS and not check.passed:
+            # The first cell is the reference and is not blamed, except between versions.
+            blames_both = check.kind == "versions" or plain_ids >= set(check.cells)
+            mismatched.update(check.cells if blames_both else check.cells[1:])
     plains = {(result.workload, result.environment): result for result in results if result.plain}
     for result in results:
         result.match = result.id not in mismatched if result.id in compared else None

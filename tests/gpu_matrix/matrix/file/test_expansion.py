@@ -129,6 +129,7 @@ def test_only_selects_by_glob_and_changes_nothing_else(load, only, expected):
         ("quick", ["tf2.22-gpu4", "tf2.22-gpu44"], "Did you mean 'tf2.22-gpu4'"),
         ("quick", ["2.22"], r"Did you mean '\*2.22\*'"),
         ("quick", [" "], "--only is empty"),
+        ("", [], "no profile ''"),
         ("fast", [], "no profile 'fast'. Choose from: quick, full"),
     ],
 )

@@ -246,6 +246,16 @@ def test_a_failed_build_fails_only_its_own_version(project, monkeypatch):
     assert "tf2.20-gpu1: build failed: no wheel" in project.summary.reasons
 
 
+def test_a_reason_cannot_control_the_terminal(project, monkeypatch, capsys):
+    def failing(self, software, log):
+        raise BuildError("no \x1b[2Jwheel")
+
+    monkeypatch.setattr(VenvBackend, "prepare", failing)
+    assert project.run() == 1
+    output = capsys.readouterr().out
+    assert "build failed, simulated, no wheel" in output and "\x1b" not in output
+
+
 def test_require_gpu_never_simulates(project, capsys):
     assert project.run("--require-gpu") == 3
     assert "--require-gpu was given, but CUDA_VISIBLE_DEVICES leaves" in capsys.readouterr().err
