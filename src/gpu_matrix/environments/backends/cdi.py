@@ -108,25 +108,14 @@ def _generate(file: Path | None) -> str:
 
 def _devices_in(file: Path) -> Iterator[tuple[str, Device]]:
     spec = YAML(typ="safe").load(file)  # JSON is YAML too
-    if spec["kind"] != KIND:
-        return
-    for entry in spec["devices"]:
+    for entry in spec["devices"] if spec["kind"] == KIND else ():
         edits: list[dict[str, Any]] = [each.get("containerEdits") or {} for each in (entry, spec)]
-        yield (
-            str(entry["name"]),
-            Device(
-                name=f"{KIND}={entry['name']}",
-                file=file,
-                nodes=tuple(node["path"] for e in edits for node in e.get("deviceNodes") or ()),
-                mounted=tuple(
-                    mount["hostPath"]
-                    for each in edits
-                    for mount in each.get("mounts") or ()
-                    if Path(mount["hostPath"]).is_absolute()
-                ),
-                adds_groups=any("additionalGids" in each for each in edits),
-            ),
-        )
+        nodes = tuple(node["path"] for each in edits for node in each.get("deviceNodes") or ())
+        sources = (mount["hostPath"] for each in edits for mount in each.get("mounts") or ())
+        mounted = tuple(path for path in sources if Path(path).is_absolute())
+        adds_groups = any("additionalGids" in each for each in edits)
+        name = str(entry["name"])
+        yield name, Device(f"{KIND}={name}", file, nodes, mounted, adds_groups)
 
 
 def _folders() -> list[Path]:

@@ -1,7 +1,7 @@
 """What a container is to be, whichever engine runs it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 # Marks a container that others depend on, and that Podman removes only after them.
@@ -13,12 +13,12 @@ HOST_NETWORK = "host"
 class ContainerSpec:
     image: str
     command: Sequence[str]
-    variables: Mapping[str, str]
     user: str
-    work_dir: str
-    readable: Mapping[str, Path]  # by the path inside
-    writable: Mapping[str, Path]
     labels: Mapping[str, str]
+    readable: Mapping[str, Path]  # by the path inside
+    writable: Mapping[str, Path] = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict)
+    work_dir: str = "/"
     gpu_ids: Sequence[str] = ()
     memory_bytes: int | None = None
     # HOST_NETWORK, a network's name or, on Podman, the container whose network it joins.

@@ -67,17 +67,14 @@ class DockerBackend:
 
     def check_usable(self, gpus: Sequence[Gpu]) -> None:
         """An engine can answer and yet lack the Container Toolkit, or not see this host's files."""
-        # Podman does not refuse a path that it cannot find, but makes a folder of that name.
+        # An engine that cannot find this file may mount a new folder in its place.
         probe = self._scratch / "probe"
         probe.touch()
         trial = ContainerSpec(
             image=self._base,
             command=["test", "-f", "/input"],
-            variables={},
             user=_user(),
-            work_dir="/",
             readable={"/input": probe},
-            writable={},
             labels={OWNER_LABEL: self._owner},
             gpu_ids=[gpu.uuid for gpu in gpus],
         )
@@ -150,11 +147,8 @@ class DockerBackend:
         waiting = ContainerSpec(
             image=self._tags[job.software],
             command=["sh", "-c", f"{_TETHER} sleep {round(job.timeout_seconds) + _GRACE_SECONDS}"],
-            variables={},
             user=_user(),
-            work_dir="/",
             readable={"/alive": Path(self._alive.lock_file)},
-            writable={},
             labels=labels | {SHARED_LABEL: "network"},
         )
         return self._engine.start(waiting)
@@ -167,29 +161,14 @@ class DockerBackend:
     ) -> ContainerSpec:
         # The container writes its own log and keeps its own time, so neither depends on this
         # process or on the engine staying up.
-        limit = str(round(job.timeout_seconds) + _GRACE_SECONDS)
-        shell = [
-            "sh",
-            "-c",
-            f'{_TETHER} exec "$@" >>/log 2>&1',
-            "sh",
-            "timeout",
-            "--signal=KILL",
-            limit,
-        ]
+        timeout = ["timeout", "--signal=KILL", str(round(job.timeout_seconds) + _GRACE_SECONDS)]
+        shell = ["sh", "-c", f'{_TETHER} exec "$@" >>/log 2>&1', "sh"]
         sandbox = ["python", *SANDBOX_ARGUMENTS] if job.sandbox else []
+        devices = kernel_cache_variables("/kernels") if job.gpus else {"CUDA_VISIBLE_DEVICES": "-1"}
         spec = ContainerSpec(
             image=self._tags[job.software],
-            command=[*shell, *sandbox, "python", *job.arguments],
-            variables={
-                **job.variables,
-                "USER": "cell",
-                **(
-                    kernel_cache_variables("/kernels")
-                    if job.gpus
-                    else {"CUDA_VISIBLE_DEVICES": "-1"}
-                ),
-            },
+            command=[*shell, *timeout, *sandbox, "python", *job.arguments],
+            variables={**job.variables, "USER": "cell", **devices},
             user=_user(),
             work_dir="/output",
             readable={self.locate(mount): mount.source for mount in job.mounts}

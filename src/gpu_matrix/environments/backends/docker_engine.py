@@ -1,4 +1,4 @@
-"""The only module that imports the docker SDK. It turns the SDK's errors into ours."""
+"""A container engine, reached through the docker SDK, whose errors it turns into ours."""
 
 import os
 import re
@@ -9,27 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import docker
-import requests
-import urllib3
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest, Mount, Ulimit
+from requests import RequestException
+from urllib3.exceptions import HTTPError
 
 from gpu_matrix.environments.backends import podman_guard
 from gpu_matrix.environments.backends.base import Exit
-from gpu_matrix.environments.backends.container_spec import SHARED_LABEL
-from gpu_matrix.environments.backends.container_spec import ContainerSpec as ContainerSpec
-from gpu_matrix.environments.backends.podman import (
-    Podman,
-    PodmanRefusalError,
-    is_podman,
-    standard_sockets,
-)
+from gpu_matrix.environments.backends.container_spec import SHARED_LABEL, ContainerSpec
+from gpu_matrix.environments.backends.podman import Podman, is_podman, standard_sockets
 from gpu_matrix.environments.installers import NO_SPACE, build_error
 from gpu_matrix.errors import DiskFullError, EngineLostError, HostError
 
 _REPLY_SECONDS = 120
-_BROKEN_CONNECTION = (requests.RequestException, urllib3.exceptions.HTTPError, ConnectionError)
-_NO_ANSWER = (*_BROKEN_CONNECTION, DockerException)
+# The SDK lets the errors of the libraries below it through.
+_NO_ANSWER = (DockerException, RequestException, HTTPError, ConnectionError)
 _FAILED_STEP = re.compile("returned a non-zero code|while running runtime: exit status")
 
 
@@ -68,16 +62,12 @@ class Engine:
         self._may_pin_memory = True
 
     @classmethod
-    def connect(cls) -> "Engine":
-        """The engine that DOCKER_HOST names, or else Docker's current context, or else Podman."""
-        return cls._first_to_answer(only_podman=False)
-
-    @classmethod
     def connect_to_podman(cls) -> "Engine":
-        return cls._first_to_answer(only_podman=True)
+        return cls.connect(only_podman=True)
 
     @classmethod
-    def _first_to_answer(cls, only_podman: bool) -> "Engine":
+    def connect(cls, only_podman: bool = False) -> "Engine":
+        """The engine that DOCKER_HOST names, or else Docker's current context, or else Podman."""
         named = os.environ.get("DOCKER_HOST")
         causes: list[str] = []
         try:
@@ -101,8 +91,8 @@ class Engine:
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except (APIError, PodmanRefusalError) as error:
-            reason = str(getattr(error, "explanation", None) or error)
+        except APIError as error:
+            reason = str(error.explanation or error)
             if NO_SPACE in reason.lower():
                 raise DiskFullError(f"{self.name}'s disk is full: {reason}") from error
             raise HostError(f"{self.name} refused: {reason}") from error
@@ -186,20 +176,15 @@ class Engine:
             # Rootless Docker maps root to the user who runs it, and every other id to one whose
             # files that user can neither change nor remove.
             spec = replace(spec, user="0:0")
-        network = None
-        if spec.network and spec.hostname:
-            endpoint = self._api.create_endpoint_config(aliases=[spec.hostname])
-            network = self._api.create_networking_config({spec.network: endpoint})
         container = self._api.create_container(
             spec.image,
             list(spec.command),
             environment=dict(spec.variables),
             user=spec.user,
             working_dir=spec.work_dir,
-            hostname=spec.hostname,
+            hostname=spec.hostname,  # The other containers of its network find it by this name.
             labels=dict(spec.labels),
             host_config=self._api.create_host_config(**_host_options(spec, pins_memory)),
-            networking_config=network,
             use_config_proxy=False,
         )["Id"]
         self._api.start(container)
@@ -228,14 +213,13 @@ class Engine:
 
     def remove_all(self, label: str) -> None:
         """Kill and remove the containers that have this label, and then the networks."""
-        for container in self.containers(label):
-            with self._translated():
+        with self._translated():
+            for container in self.containers(label):
                 try:
                     self._api.remove_container(container, force=True, v=True)
                 except APIError as error:
                     if error.status_code not in (404, 409):  # It is gone or being removed.
                         raise
-        with self._translated():
             for network in self._api.networks(filters={"label": label}):
                 with suppress(NotFound):
                     self._api.remove_network(network["Id"])

@@ -5,7 +5,6 @@ import platform
 import re
 import shutil
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -38,18 +37,8 @@ class Gpu:
 
 def installed_gpus() -> list[Gpu]:
     """The GPUs in nvidia-smi's order. Raises a HostError if the driver is there but fails."""
-    query = _query("driver_version,name")
-    try:
-        reply = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
-    except FileNotFoundError:
-        return []
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise HostError(f"nvidia-smi failed: {error}") from error
-    rows = [[field.strip() for field in line.split(",", 2)] for line in reply.stdout.splitlines()]
-    gpus = [Gpu(row[0], row[2], row[1]) for row in rows if len(row) == 3 and row[0][:4] == "GPU-"]
-    if reply.returncode and "No devices were found" not in reply.stdout:
-        raise HostError(f"nvidia-smi failed: {(reply.stdout + reply.stderr).strip()[:300]}")
-    return gpus
+    rows = re.findall(r"^(GPU-\S+), *([^,]*), *(.*)", _query("driver_version,name"), re.MULTILINE)
+    return [Gpu(uuid, name.strip(), driver) for uuid, driver, name in rows]
 
 
 def compute_capabilities() -> dict[str, Version]:
@@ -57,17 +46,25 @@ def compute_capabilities() -> dict[str, Version]:
     return {uuid: Version(text) for uuid, text in _values("compute_cap", r"\d+\.\d+").items()}
 
 
-def _query(fields: str) -> list[str]:
+def _query(fields: str) -> str:
+    """A line for each GPU, with its UUID and these fields."""
     program = shutil.which("nvidia-smi") or f"{_WSL_FOLDER}/nvidia-smi"
-    return [program, f"--query-gpu=uuid,{fields}", "--format=csv,noheader"]
+    command = [program, f"--query-gpu=uuid,{fields}", "--format=csv,noheader"]
+    try:
+        reply = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    except FileNotFoundError:
+        return ""
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise HostError(f"nvidia-smi failed: {error}") from error
+    if reply.returncode and "No devices were found" not in reply.stdout:
+        raise HostError(f"nvidia-smi failed: {(reply.stdout + reply.stderr).strip()[:300]}")
+    return reply.stdout
 
 
 def _values(field: str, pattern: str) -> dict[str, str]:
     """A field of nvidia-smi by UUID, for the GPUs whose value matches `pattern`."""
-    with suppress(OSError, subprocess.SubprocessError):
-        query = _query(field)
-        reply = subprocess.check_output(query, text=True, timeout=60, stderr=subprocess.DEVNULL)
-        return dict(re.findall(rf"^(GPU-\S+), ({pattern})$", reply, re.MULTILINE))
+    with suppress(HostError):
+        return dict(re.findall(rf"^(GPU-\S+), ({pattern})$", _query(field), re.MULTILINE))
     return {}
 
 
@@ -131,8 +128,7 @@ def lease(gpus: Sequence[Gpu], count: int, waiting: Callable[[], None]) -> Itera
 
 def _file_lock(gpu: Gpu) -> FileLock:
     # Every job must find the same folder, and CI runners give each job its own TMPDIR.
-    shared = Path("/tmp") if Path("/tmp").is_dir() else Path(tempfile.gettempdir())
-    folder = Path(os.environ.get("GPU_MATRIX_LOCKS") or shared / "gpu-matrix-locks")
+    folder = Path(os.environ.get("GPU_MATRIX_LOCKS") or "/tmp/gpu-matrix-locks")
     folder.mkdir(parents=True, exist_ok=True)
     with suppress(PermissionError):  # Another user made the folder and has set its mode.
         folder.chmod(0o777)

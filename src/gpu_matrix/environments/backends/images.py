@@ -22,7 +22,7 @@ def base_tags(python: str) -> tuple[str, str]:
     return f"gpu-matrix-base:local{suffix}", f"python:{python}-slim-bookworm"
 
 
-LOCAL_BASE, OFFICIAL_BASE = base_tags(DEFAULT_PYTHON)
+OFFICIAL_BASE = base_tags(DEFAULT_PYTHON)[1]
 
 
 def find_base(engine: Engine, log: Path, python: str = DEFAULT_PYTHON) -> str:

@@ -69,7 +69,7 @@ class VenvBackend:
             peers = cleanup.enter_context(self._temporary()) if len(jobs) > 1 else None
             for job in jobs:
                 process = self._start(job, cleanup.enter_context(self._temporary()), peers)
-                cleanup.callback(_end_sandbox if job.sandbox else _kill, process)
+                cleanup.callback(_end, process)
                 polls.append(partial(_poll, process, job.memory_bytes))
             yield polls
 
@@ -140,17 +140,12 @@ def _memory_in_use(pid: int) -> int:
     return total
 
 
-def _end_sandbox(process: subprocess.Popen[bytes]) -> None:
-    """When its input closes, a sandbox also ends the processes that have left its group."""
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """A job ends when its input closes. A sandbox then also ends processes that left its group."""
     assert process.stdin
     process.stdin.close()
     with suppress(subprocess.TimeoutExpired):
         process.wait(_GRACE_SECONDS)
-    _kill(process)
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
-    with process:  # closes its input, and waits for it
-        pass
+    process.wait()

@@ -12,9 +12,9 @@ import docker
 import pytest
 
 from gpu_matrix.environments.backends import podman
-from gpu_matrix.environments.backends.docker_engine import ContainerSpec
+from gpu_matrix.environments.backends.container_spec import ContainerSpec
 
-SPEC = ContainerSpec("image", ["python"], {}, "7:7", "/", {"/in": Path("/a")}, {}, {})
+SPEC = ContainerSpec("image", ["python"], "7:7", {}, {"/in": Path("/a")})
 USERS, SYSTEMS, DOCKERS = "podman/podman.sock", "system.sock", "docker.sock"
 
 

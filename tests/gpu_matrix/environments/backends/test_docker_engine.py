@@ -33,7 +33,7 @@ def test_an_engine_that_may_not_lift_the_memlock_limit_keeps_it(serve, describe_
     engine, spec = Engine.connect(), replace(SPEC, gpu_ids=["GPU-a"])
     server.refusals.append("error setting rlimit type 8: operation not permitted")
     engine.start(spec)
-    assert ["Ulimits" in body["HostConfig"] for _, body in server.created] == [True, False]
+    assert ["memlock" in json.dumps(body) for _, body in server.created] == [True, False]
     server.refusals.append("error setting rlimit type 7: operation not permitted")
     with pytest.raises(HostError, match="rlimit type 7"):
         engine.start(spec)

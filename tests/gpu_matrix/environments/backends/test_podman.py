@@ -39,24 +39,15 @@ def test_no_engine_takes_the_place_of_the_one_that_docker_host_names(serve, monk
         choose_backend("podman", [], tmp_path, tmp_path, tmp_path / "log")
 
 
-@pytest.mark.parametrize(
-    ("version", "native"), [("4.9.3", True), ("5.3.2", True), ("5.4.0-dev", False)]
-)
-def test_gpus_are_asked_for_in_the_form_that_the_release_heeds(
-    serve, describe_gpus, version, native
-):
+@pytest.mark.parametrize("version", ["4.9.3", "5.3.2", "5.4.0-dev"])
+def test_gpus_are_asked_for_in_the_form_that_every_release_heeds(serve, describe_gpus, version):
     server = serve(USERS, version=version)
     describe_gpus("GPU-a", "GPU-b", "GPU-c")
     Engine.connect().start(replace(SPEC, gpu_ids=["GPU-c", "GPU-a"]))
     [(path, body)] = server.created
-    names = ["nvidia.com/gpu=GPU-c", "nvidia.com/gpu=GPU-a"]
-    assert ("libpod" in path) == native
-    if native:
-        assert body["devices"] == [{"path": name} for name in names]
-        assert body["selinux_opts"] == ["disable"]
-    else:
-        assert body["HostConfig"]["DeviceRequests"] == [{"Driver": "cdi", "DeviceIDs": names}]
-        assert "label=disable" in body["HostConfig"]["SecurityOpt"]
+    assert "libpod" in path
+    assert body["devices"] == [{"path": "nvidia.com/gpu=GPU-c"}, {"path": "nvidia.com/gpu=GPU-a"}]
+    assert body["selinux_opts"] == ["disable"]
 
 
 @pytest.mark.parametrize(("controllers", "limit"), [(["memory"], 2**30), (["pids"], None)])
@@ -64,8 +55,8 @@ def test_a_user_asks_only_for_a_limit_that_is_theirs_to_set(serve, controllers, 
     server = serve(USERS, rootless=True, controllers=controllers)
     Engine.connect().start(replace(SPEC, memory_bytes=2**30))
     [(_, body)] = server.created
-    assert body["HostConfig"].get("Memory") == limit
-    assert (str(2**20) in body["Cmd"]) == (limit is None)  # the guard's own limit, in KiB
+    assert body["resource_limits"].get("memory", {}).get("limit") == limit
+    assert (str(2**20) in body["command"]) == (limit is None)  # the guard's own limit, in KiB
 
 
 def test_errors_name_podman(serve):

@@ -4,6 +4,7 @@ They use the first `podman` on PATH, and copy the base image from the machine's 
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,9 +17,10 @@ import docker
 import pytest
 
 from gpu_matrix import cli
-from gpu_matrix.environments.backends import podman_requests
 from gpu_matrix.environments.backends.base import Exit
-from gpu_matrix.environments.backends.docker_engine import ContainerSpec, Engine
+from gpu_matrix.environments.backends.container_spec import ContainerSpec
+from gpu_matrix.environments.backends.docker_engine import Engine
+from gpu_matrix.environments.backends.podman import Podman
 from gpu_matrix.errors import BuildError
 from gpu_matrix.matrix.run.host import MatrixHost
 from tests.gpu_matrix.conftest import DOCKER, base_image_or_skip, build_stub, connect_or_skip
@@ -127,9 +129,9 @@ def test_each_fault_gets_its_status(project, monkeypatch):
 def test_each_container_may_write_to_its_folders(engine, tmp_path, name):
     (tmp_path / name).mkdir()
     (tmp_path / name).chmod(0o777)
-    script = 'test -z "$(ls -A /root)" && touch /root/a /tmp/a /output/a'
+    script = 'test -z "$(ls -A /root)" && touch /root/a /tmp/a /output/a /dev/shm/a'
     user = f"{USER}:{USER}"
-    spec = ContainerSpec(STUB_IMAGE, ["sh", "-c", script], {}, user, "/", {}, {}, {})
+    spec = ContainerSpec(STUB_IMAGE, ["sh", "-c", script], user, {}, {})
     container = engine.start(
         replace(spec, writable={"/output": tmp_path / name}, temporary=["/root"])
     )
@@ -153,11 +155,8 @@ def test_no_cell_starts_without_its_gpus(project, three_gpus, describe, monkeypa
     assert project.seen("gpu1")["devices"] == ["gpu0"]
 
     # As a Podman would that drops the request.
-    request = podman_requests.CreateRequest
-    for form in (request.native, request.compatible):
-        monkeypatch.setattr(
-            request, form.__name__, lambda r, form=form: form(replace(r, devices=[]))
-        )
+    request = Podman._request
+    monkeypatch.setattr(Podman, "_request", lambda *given: request(*given) | {"devices": []})
     assert project.run() == 3
     assert "Podman left out the GPUs" in capsys.readouterr().err
     assert project.leftovers() == []
@@ -167,7 +166,8 @@ def test_no_cell_starts_without_its_gpus(project, three_gpus, describe, monkeypa
 def test_a_service_that_does_not_see_this_hosts_files_is_refused(project, monkeypatch, capsys):
     monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")  # the service has one of its own
     assert project.run() == 3
-    assert "Podman does not see /dev/shm" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert re.search("cannot be given this host's files .Podman .* /dev/shm/.*no such file", said)
 
 
 def test_a_failed_build_is_told_in_the_words_of_its_step(engine, tmp_path):
