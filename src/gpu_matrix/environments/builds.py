@@ -2,7 +2,6 @@
 
 import platform
 import re
-import sys
 
 from gpu_matrix.environments.indexes import Indexes
 from gpu_matrix.environments.requirements import Line
@@ -37,9 +36,9 @@ def is_unusable(name: str, cuda: bool) -> bool:
     return name in _FOR_OTHER_SYSTEMS or (not cuda and bool(_FOR_GPUS.fullmatch(name)))
 
 
-def has_a_cpu_build() -> bool:
+def has_a_cpu_build(machine: str = platform.machine()) -> bool:
     """tensorflow-cpu is the same code without the GPU kernels, at less than half the size."""
-    return (sys.platform, platform.machine()) == ("linux", "x86_64")
+    return machine == "x86_64"
 
 
 def for_this_host(line: Line, indexes: Indexes) -> Line:

@@ -31,36 +31,31 @@ class Tree:
     def in_place_of(self, word: str) -> str:
         """An argument, with an absolute path into the working tree replaced."""
         flag, equals, value = ("", "", word) if word.startswith("/") else word.partition("=")
-        return (
-            f"{flag}{equals}{self.at(Path(value))}"
-            if value.startswith(f"{self.checkout}/")
-            else word
-        )
+        is_inside = value.startswith(f"{self.checkout}/")
+        return f"{flag}{equals}{self.at(Path(value))}" if is_inside else word
 
     def line_at(self, line: Line) -> Line:
         """An environment names its editable projects by their absolute paths."""
         path = local_path(line.text) if line.option == "--editable" else None
-        return (
-            replace(line, text=self.at(path).as_uri()) if path and self.at(path) != path else line
-        )
+        if path is None or self.at(path) == path:
+            return line
+        return replace(line, text=self.at(path).as_uri())
 
 
 def check_out(ref: str, scratch: Path, left_out: Collection[Path]) -> Tree:
     """The files of the commit, together with those of the working tree that git does not track."""
-    root = _git(
-        Path.cwd(), "rev-parse", "--show-toplevel", advice="--old-ref needs a git checkout."
-    )
+    root = git(Path.cwd(), "rev-parse", "--show-toplevel", advice="--old-ref needs a git checkout.")
     checkout = Path(root.rstrip("\n")).resolve()
     advice = f"--old-ref: there is no commit {ref!r}."
-    if _git(checkout, "rev-parse", "--is-shallow-repository").strip() == "true":
+    if git(checkout, "rev-parse", "--is-shallow-repository").strip() == "true":
         advice += " This clone is shallow, so run `git fetch --unshallow`, or fetch that commit."
     verify = ["rev-parse", "--quiet", "--verify", "--end-of-options", f"{ref}^{{commit}}"]
-    commit = _git(checkout, *verify, advice=advice).strip()
+    commit = git(checkout, *verify, advice=advice).strip()
     name = commit[:7] if commit.startswith(ref) else f"{ref} ({commit[:7]})"
     tree = Tree(name, commit, checkout, scratch.resolve() / "commit" / checkout.name)
     _export(checkout, commit, tree.folder, scratch / "index")
     # Tools such as setuptools-scm take the project's version from the repository.
-    repository = _git(checkout, "rev-parse", "--absolute-git-dir")
+    repository = git(checkout, "rev-parse", "--absolute-git-dir")
     (tree.folder / ".git").write_bytes(os.fsencode(f"gitdir: {repository}"))
     _add_untracked(tree, {*left_out, scratch.resolve()})
     tree.at(Path.cwd()).mkdir(parents=True, exist_ok=True)
@@ -70,9 +65,9 @@ def check_out(ref: str, scratch: Path, left_out: Collection[Path]) -> Tree:
 def _export(checkout: Path, commit: str, folder: Path, index: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     index.unlink(missing_ok=True)
-    _git(checkout, "read-tree", commit, index=index)
-    _git(checkout, "checkout-index", "--all", f"--prefix={folder}/", index=index)
-    for entry in _git(checkout, "ls-files", "--stage", "-z", index=index).split("\0"):
+    git(checkout, "read-tree", commit, index=index)
+    git(checkout, "checkout-index", "--all", f"--prefix={folder}/", index=index)
+    for entry in git(checkout, "ls-files", "--stage", "-z", index=index).split("\0"):
         facts, _, name = entry.partition("\t")
         if facts.startswith(_SUBMODULE_MODE) and (checkout / name / ".git").exists():
             _export(checkout / name, facts.split()[1], folder / name, index)
@@ -96,7 +91,7 @@ def _add_untracked(tree: Tree, left_out: Collection[Path]) -> None:
                 target.symlink_to(original)
 
     def untracked(*options: str) -> list[Path]:
-        names = _git(tree.checkout, "ls-files", "--others", "-z", *options).split("\0")
+        names = git(tree.checkout, "ls-files", "--others", "-z", *options).split("\0")
         return [tree.checkout / name for name in names if name]
 
     code = {each for each in untracked("--", "*.py", "*.ipynb") if each.is_file()}
@@ -105,7 +100,7 @@ def _add_untracked(tree: Tree, left_out: Collection[Path]) -> None:
         add(path)
 
 
-def _git(folder: Path, *arguments: str, index: Path | None = None, advice: str = "") -> str:
+def git(folder: Path, *arguments: str, index: Path | None = None, advice: str = "") -> str:
     settings = [word for each in _READ_ONLY for word in ("-c", each)]
     variables = os.environ | {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
     variables |= {"GIT_INDEX_FILE": str(index)} if index else {}

@@ -2,7 +2,6 @@
 
 import platform
 import re
-import sys
 import tempfile
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -13,7 +12,7 @@ from filelock import FileLock
 from packaging.utils import NormalizedName, canonicalize_name, canonicalize_version
 
 from gpu_matrix import assets
-from gpu_matrix.environments import installers, requirements, solving, wheels
+from gpu_matrix.environments import builds, installers, requirements, solving, wheels
 from gpu_matrix.environments.bytecode import compile_environment
 from gpu_matrix.environments.indexes import Indexes
 from gpu_matrix.environments.releases import (
@@ -142,9 +141,8 @@ def resolve_lock(software: Software, machine: str, preferred: str, log: Path) ->
     with tempfile.TemporaryDirectory() as scratch:
         wanted, output = Path(scratch, "requirements.in"), Path(scratch, "requirements.txt")
         lines, options = software.requirements(), ["--generate-hashes", "--only-binary=:all:"]
-        if not software.cuda and (sys.platform, machine) == ("linux", "x86_64"):
-            # This is the same code without its GPU kernels, at less than half the size. Both are
-            # resolved, because other packages depend on TensorFlow by its usual name.
+        if not software.cuda and builds.has_a_cpu_build(machine):
+            # Both builds are resolved, as other packages depend on TensorFlow by its usual name.
             lines.append(f"tensorflow-cpu=={software.environment.tensorflow}")
             options.append("--no-emit-package=tensorflow")
         wanted.write_text("\n".join(lines))

@@ -95,15 +95,14 @@ def _pin(package: Package, line: Line, python: str, indexes: Indexes) -> Pin | L
 
 
 def _location(package: Package) -> str | None:
-    if vcs := package.get("vcs"):
-        address, inside = f"{vcs['type']}+{vcs['url']}@{vcs['commit-id']}", vcs.get("subdirectory")
-    elif archive := package.get("archive"):
-        address, inside = archive["url"], archive.get("subdirectory")
-    elif directory := package.get("directory"):
-        address, inside = directory["path"], None
-    else:
+    """The URL of a package that comes from no index."""
+    place = package.get("vcs") or package.get("archive") or package.get("directory")
+    if not place:
         return None
-    return f"{address}#subdirectory={inside}" if inside else str(address)
+    url: str = place["url"]
+    if "vcs" in package:
+        url = f"{place['type']}+{url}@{place['commit-id']}"
+    return f"{url}#subdirectory={place['subdirectory']}" if "subdirectory" in place else url
 
 
 def _built(line: Line, source_hash: str, python: str, indexes: Indexes) -> Path:
@@ -112,15 +111,14 @@ def _built(line: Line, source_hash: str, python: str, indexes: Indexes) -> Path:
         return wheels.build(line, python, indexes)
     key = f"built-{source_hash}-{python}"
     source = Line(line.text, hashes=(source_hash,))
-    return wheels.keep(
-        wheels.find([key]) or wheels.keep(wheels.build(source, python, indexes), key)
-    )
+    built = wheels.find([key]) or wheels.keep(wheels.build(source, python, indexes), key)
+    return wheels.keep(built)
 
 
 def _download(lines: Sequence[Line], python: str, indexes: Indexes) -> list[Path]:
     entries = [wheels.with_hashes(line.text, line.hashes) for line in lines]
     try:
-        return wheels.download(entries, python, indexes, None)
+        return wheels.download(entries, python, indexes)
     except BuildError as error:
         if len(lines) == 1:
             raise InputError(f"{lines[0]} cannot be installed. {error}") from None

@@ -77,8 +77,8 @@ class Resolved:
 
 def resolve(wanted: Wanted) -> Resolved:
     """The newest releases that `wanted` allows."""
-    problem = _problem(wanted, {}, wanted.indexes)
-    return _finish(wanted, _without_rivals(problem, problem.solve()), wanted.named, wanted.indexes)
+    problem = _problem(wanted, {})
+    return _finish(wanted, _without_rivals(problem, problem.solve()), wanted.named)
 
 
 def lay_over(old: Resolved, new: Wanted) -> Resolved:
@@ -102,7 +102,7 @@ def lay_over(old: Resolved, new: Wanted) -> Resolved:
     needs = {name: old.pins[name] for name in _OUR_NEEDS if name in old.pins}
     editable = {*new.editable, *(name for name in old.editable if name in projects)}
     new = replace(new, projects={**projects, **new.projects}, editable=editable)
-    return _finish(new, changed, {**kept, **new.named}, new.indexes, needs | unchanged)
+    return _finish(new, changed, {**kept, **new.named}, needs | unchanged)
 
 
 def _still_requested(old: Resolved, new: Wanted) -> dict[str, Line]:
@@ -133,27 +133,21 @@ def _solve_over(old: Resolved, new: Wanted, kept: Mapping[str, Line]) -> dict[st
     others = [pin for name, pin in old.pins.items() if name not in new.named]
     exact = [Line(f"{pin.name}=={pin.version}", constrains=True) for pin in others]
     projects = [old.pins[name].name for name in old.projects if name not in new.named]
-
-    def problem(indexes: Indexes, limits: Sequence[Line]) -> Problem:
-        plain = _problem(new, kept, indexes)
-        return replace(
-            plain,
-            lines=[*plain.lines, *limits],
-            excluded=[*plain.excluded, *projects],
-            preferred={pin.name: pin.version for pin in others},
-        )
-
-    attempts = [problem(new.indexes, exact), problem(new.indexes, [])]
+    preferred = {pin.name: pin.version for pin in others}
+    plain = _problem(new, kept)
+    loose = replace(plain, excluded=[*plain.excluded, *projects], preferred=preferred)
+    candidates = [loose]
     if new.own_indexes.replaces_the_default:
         # pip would not look there for what is installed already, so the old sources stay in use.
         both = old.indexes.followed_by(new.own_indexes.beside_the_default())
         named = [Line(f"{n}=={v}", constrains=True) for n, v in new.newest.items()]
-        attempts += [problem(both, [*exact, *named]), problem(both, named)]
-    for each in attempts:
-        if (packages := each.attempt()) is not None:
-            packages = _without_rivals(each, packages)
-            return packages if each.indexes == new.indexes else _from_own(old, new, packages)
-    return attempts[-1].solve()
+        candidates.append(replace(loose, indexes=both, lines=[*loose.lines, *named]))
+    for candidate in candidates:  # Each is first tried with all other packages held in place.
+        for each in (replace(candidate, lines=[*candidate.lines, *exact]), candidate):
+            if (packages := each.attempt()) is not None:
+                packages = _without_rivals(each, packages)
+                return packages if each.indexes == new.indexes else _from_own(old, new, packages)
+    return candidates[-1].solve()
 
 
 def _from_own(old: Resolved, new: Wanted, packages: dict[str, Package]) -> dict[str, Package]:
@@ -167,7 +161,7 @@ def _from_own(old: Resolved, new: Wanted, packages: dict[str, Package]) -> dict[
     return packages | Problem(lines, new.indexes, new.python, flags=["--no-deps"]).solve()
 
 
-def _problem(wanted: Wanted, kept: Mapping[str, Line], indexes: Indexes) -> Problem:
+def _problem(wanted: Wanted, kept: Mapping[str, Line]) -> Problem:
     """The wanted lines, what an earlier side still asks for, and TensorFlow for this host."""
     lines = [
         line.asking_for(wanted.named[name].name, line.extras, "") if name in wanted.named else line
@@ -182,7 +176,7 @@ def _problem(wanted: Wanted, kept: Mapping[str, Line], indexes: Indexes) -> Prob
     decided = {**{n: each for n, each in kept.items() if each.name != n}, **wanted.named}
     excluded = [rival for line in decided.values() for rival in builds.rivals(line.name)]
     ordered = dict.fromkeys([*direct, *lines, *wanted.lines])  # A name alone may be on no index.
-    return Problem(list(ordered), indexes, wanted.python, excluded)
+    return Problem(list(ordered), wanted.indexes, wanted.python, excluded)
 
 
 def _without_rivals(problem: Problem, packages: dict[str, Package]) -> dict[str, Package]:
@@ -197,10 +191,9 @@ def _finish(
     wanted: Wanted,
     packages: dict[str, Package],
     requested: Mapping[str, Line],
-    indexes: Indexes,
     inherited: Mapping[str, Pin] = {},
 ) -> Resolved:
-    chosen = dict(inherited)
+    chosen, indexes = dict(inherited), wanted.indexes
     if build := _cpu_build(wanted, packages.get("tensorflow")):
         chosen["tensorflow"] = build
         packages = {name: each for name, each in packages.items() if name != "tensorflow"}

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.specifiers import Specifier
-from packaging.version import Version
 
 from gpu_matrix.environments import project, pythons, resolving, sources
 from gpu_matrix.environments.builds import family
@@ -154,15 +152,11 @@ def _refuse_what_is_too_old(lines: Sequence[Line], python: str) -> None:
     for name in ("tensorflow", "keras"):
         with suppress(ValueError):  # uv names a line that is no requirement.
             own = (line for line in lines if family(line.name) == name and not line.constrains)
-            last = [each for each in own if each.applies_to(markers)][-1:]
-            if last and any(map(_ends_too_early, Requirement(last[0].text).specifier)):
-                raise InputError(f"{last[0]} is too old. {resolving.TOO_OLD}")
-
-
-def _ends_too_early(bound: Specifier) -> bool:
-    if bound.operator in (">", ">=", "!=") or bound.contains(resolving.OLDEST):
-        return False
-    return Version(bound.version.removesuffix(".*")) <= resolving.OLDEST
+            for last in [each for each in own if each.applies_to(markers)][-1:]:
+                allowed = Requirement(last.text).specifier
+                recent = allowed & f">={resolving.OLDEST}"
+                if recent.is_unsatisfiable() and not allowed.is_unsatisfiable():
+                    raise InputError(f"{last} is too old. {resolving.TOO_OLD}")
 
 
 def _listed(names: Sequence[str]) -> str:

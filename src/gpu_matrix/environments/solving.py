@@ -31,11 +31,10 @@ class ConflictError(InputError):
 
 def compile_arguments(python: str, machine: str = platform.machine()) -> list[str]:
     """The start of a uv command that resolves for the Python and the system of a cell."""
-    target = [f"--python-platform={machine}-manylinux_2_{GLIBC_MINOR}"]
     return [
         *("pip", "compile", "--quiet", "--no-header", "--no-python-downloads"),
         *("--python-version", python, "--python", sys.executable),
-        *(target if sys.platform == "linux" else []),
+        f"--python-platform={machine}-manylinux_2_{GLIBC_MINOR}",
     ]
 
 
@@ -79,18 +78,14 @@ class Problem:
     def _run(self, *flags: str, overrides: Sequence[str] = ()) -> dict[str, Package]:
         lines = [line for line in self.lines if line.name not in self.excluded]
         wanted = [line.text for line in lines if not line.constrains]
-        earlier = (f'[[packages]]\nname="{n}"\nversion="{v}"' for n, v in self.preferred.items())
-        header = [
-            'lock-version="1.0"',
-            'created-by="uv"',
-            *([] if self.preferred else ["packages=[]"]),
-        ]
+        earlier = ", ".join(f'{{name="{n}", version="{v}"}}' for n, v in self.preferred.items())
         files = {
             "requirements": [*self.indexes.as_text(), *wanted],
             "constraints": [line.text for line in lines if line.constrains],
             "overrides": overrides,
             "excludes": self.excluded,
-            "pylock.toml": [*header, *earlier],  # uv starts from the versions in its output file.
+            # uv starts from the versions in its output file.
+            "pylock.toml": ['lock-version="1.0"', 'created-by="uv"', f"packages=[{earlier}]"],
         }
         with tempfile.TemporaryDirectory() as scratch:
             for name, content in files.items():
@@ -105,42 +100,42 @@ class Problem:
                 # Like pip, uv then takes the best release of all the indexes.
                 variables={"UV_INDEX_STRATEGY": "unsafe-best-match", **self.indexes.variables()},
             )
-            locked = tomllib.loads(Path(scratch, "pylock.toml").read_text("utf-8"))
-            for package in locked.get("packages", []):
-                for file in (*package.get("wheels", []), *filter(None, [package.get("archive")])):
-                    if "path" in file:
-                        file["url"] = Path(scratch, file["path"]).resolve().as_uri()
-        return {package["name"]: package for package in locked.get("packages", [])}
-
-    def _fails(self) -> bool:
-        try:
-            self._compile()
-        except BuildError:
-            return True
-        return False
+            return _read_packages(Path(scratch, "pylock.toml"))
 
     def _explain(self, said: str) -> GpuMatrixError:
         if _NO_CONNECTION.search(said) and not _CONFLICT.search(said):
             for option in self.indexes.lines:
                 if (server := urlsplit(option.text).netloc.rpartition("@")[2]) and server in said:
                     return InputError(f"{option} cannot be used. {said}")
-            return BuildError(f"The requirements could not be resolved. {said}")
-        line = self._first_bad_option() or self._first_bad_line()
-        if line is None:
-            return BuildError(f"The requirements could not be resolved. {said}")
-        if near := re.fullmatch(r"([\w.-]+?)(?:\s*[=:]\s*|\s+)(\d[\w.]*)", line.text):
-            said = f"Did you mean {near[1]}=={near[2]}?"
-        kind = ConflictError if _CONFLICT.search(said) else InputError
-        return kind(f"{line} cannot be installed. {said[max(said.find('Because'), 0) :]}")
-
-    def _first_bad_option(self) -> Line | None:
-        alone = ((line, Problem([], Indexes((line,)), self.python)) for line in self.indexes.lines)
-        return next((line for line, problem in alone if problem._fails()), None)
+        elif line := self._first_bad_line():
+            if near := re.fullmatch(r"([\w.-]+?)(?:\s*[=:]\s*|\s+)(\d[\w.]*)", line.text):
+                said = f"Did you mean {near[1]}=={near[2]}?"
+            kind = ConflictError if _CONFLICT.search(said) else InputError
+            return kind(f"{line} cannot be installed. {said[max(said.find('Because'), 0) :]}")
+        return BuildError(f"The requirements could not be resolved. {said}")
 
     def _first_bad_line(self) -> Line | None:
-        """The line with which those before it stop being solvable, found by halving."""
-        counts = range(len(self.lines) + 1)
-        count = bisect_left(
-            counts, True, key=lambda n: replace(self, lines=self.lines[:n])._fails()
-        )
-        return self.lines[count - 1] if 0 < count <= len(self.lines) else None
+        """The option or line with which those before it stop being solvable, found by halving."""
+        options = self.indexes.lines
+        every = [*options, *self.lines]
+
+        def fails_with_the_first(count: int) -> bool:
+            indexes, lines = Indexes(options[:count]), every[len(options) : count]
+            try:
+                replace(self, indexes=indexes, lines=lines)._compile()
+            except BuildError:
+                return True
+            return False
+
+        count = bisect_left(range(len(every) + 1), True, key=fails_with_the_first)
+        return every[count - 1] if 0 < count <= len(every) else None
+
+
+def _read_packages(pylock: Path) -> dict[str, Package]:
+    """uv writes paths from the file's folder, which is about to go, so each gets a URL."""
+    packages = tomllib.loads(pylock.read_text("utf-8")).get("packages", [])
+    for package in packages:
+        for file in (*package.get("wheels", []), package.get("archive"), package.get("directory")):
+            if file and "path" in file:
+                file["url"] = (pylock.parent / file["path"]).resolve().as_uri()
+    return {package["name"]: package for package in packages}

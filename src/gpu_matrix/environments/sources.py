@@ -59,12 +59,9 @@ def project_lines(folder: Path, others: Sequence[Line]) -> list[Line]:
     """The line that installs a project, unless it cannot be installed or `others` have one."""
     wanted = (each for each in others if each.option in ("", "--editable"))
     named = (requirements.local_path(each.text.partition("[")[0]) for each in wanted)
-    is_ours = project.table(folder, "project").get("name") == OWN_PACKAGE
-    if (
-        is_ours
-        or not project.is_installable(folder)
-        or any(p and p.resolve() == folder for p in named)
-    ):
+    if project.table(folder, "project").get("name") == OWN_PACKAGE:
+        return []
+    if not project.is_installable(folder) or any(p and p.resolve() == folder for p in named):
         return []
     return [Line(folder.as_uri(), f"The project in {folder}", "--editable")]
 
@@ -130,11 +127,9 @@ def _dependencies(file: Path) -> list[Line]:
         if project.table(folder, f"tool.{tool}").get(key):
             raise InputError(f"{file} has sources that only {tool} reads. Run `{tool} lock` first.")
     # A project that can be built brings its dependencies itself, wherever it lists them.
-    listed = (
-        []
-        if project.is_installable(folder)
-        else project.table(folder, "project").get("dependencies")
-    )
+    if project.is_installable(folder):
+        return []
+    listed = project.table(folder, "project").get("dependencies")
     if not isinstance(listed, list):
         raise InputError(f"{file} has no list of `dependencies` under [project]. Lock it first.")
     return requirements.parse("\n".join(map(str, listed)), str(file))

@@ -11,11 +11,11 @@ import os
 import platform
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
@@ -23,10 +23,10 @@ from packaging.markers import InvalidMarker, Marker
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from gpu_matrix import assets
-from gpu_matrix.environments import installers, pythons
+from gpu_matrix.environments import commits, installers, pythons
 from gpu_matrix.environments.indexes import Indexes
 from gpu_matrix.environments.requirements import ARCHIVES, Line, local_path
-from gpu_matrix.errors import BuildError, InputError
+from gpu_matrix.errors import BuildError, GpuMatrixError, InputError
 from gpu_matrix.protocol import GENERATED
 
 # Debian 12 is the oldest system under any base image.
@@ -69,17 +69,17 @@ def keep(wheel: Path, key: str = "") -> Path:
     return kept
 
 
-def download(entries: Sequence[str], python: str, indexes: Indexes, log: Path | None) -> list[Path]:
+def download(entries: Sequence[str], python: str, indexes: Indexes) -> list[Path]:
     """Cache the wheels of these requirements for a cell's Python and system."""
     with tempfile.TemporaryDirectory() as scratch:
-        download_to(Path(scratch), entries, python, indexes, log)
+        download_to(Path(scratch), entries, python, indexes, None)
         return [keep(wheel) for wheel in Path(scratch).glob("*.whl")]
 
 
 def download_to(
     folder: Path, entries: Sequence[str], python: str, indexes: Indexes, log: Path | None
 ) -> None:
-    machine = {"arm64": "aarch64", "AMD64": "x86_64"}.get(platform.machine(), platform.machine())
+    machine = platform.machine()
     systems = [f"manylinux_2_{minor}" for minor in range(GLIBC_MINOR, 4, -1)]
     target = [f"--platform={system}_{machine}" for system in (*systems, "manylinux2014", "linux")]
     arguments = ["download", "--only-binary=:all:", f"--python-version={python}", *target]
@@ -177,7 +177,7 @@ def wheel_at(
     path = local_path(address)
     if path is None:
         if address.partition("?")[0].endswith(".whl"):
-            return download([with_hashes(target, hashes)], python, indexes, None)[0], None
+            return download([with_hashes(target, hashes)], python, indexes)[0], None
         return build(Line(target, hashes=hashes), python, indexes), None
     if not os.path.exists(path):  # noqa: PTH110 (a name that is too long is no error of its own)
         hint = _CONDA_HINT if target.startswith("file:") else ""
@@ -185,29 +185,25 @@ def wheel_at(
     details = parse_qs(fragment)
     if path.is_dir():
         folder = path.resolve().joinpath(*details.get("subdirectory", []))
-        # A build writes into the folder that it builds, so it gets a copy.
-        with tempfile.TemporaryDirectory() as scratch:
-            _copy_project(folder, copy := Path(scratch, folder.name))
-            # `git describe --dirty`, by which some builds find their version, rewrites the index.
-            index = {"GIT_INDEX_FILE": str(Path(scratch, ".index"))}
-            if (copy / ".git").exists() and shutil.which("git"):
-                command = [
-                    "git",
-                    "-C",
-                    str(copy),
-                    "-c",
-                    "core.hooksPath=/dev/null",
-                    "read-tree",
-                    "HEAD",
-                ]
-                subprocess.run(command, env=os.environ | index, capture_output=True, check=False)
-            return build(Line(copy.as_uri(), hashes=hashes), python, indexes, index), folder
+        return _build_a_copy(folder, hashes, python, indexes), folder
     hashes = hashes or tuple(f"sha256:{each}" for each in details.get("sha256", []))
     if path.suffix == ".whl":
         return keep_if_allowed(path, hashes), None
-    return build(
-        Line(f"{path.resolve().as_uri()}#{fragment}", hashes=hashes), python, indexes
-    ), None
+    archive = Line(f"{path.resolve().as_uri()}#{fragment}", hashes=hashes)
+    return build(archive, python, indexes), None
+
+
+def _build_a_copy(folder: Path, hashes: tuple[str, ...], python: str, indexes: Indexes) -> Path:
+    """A build writes into the folder that it builds, so it gets a copy."""
+    with tempfile.TemporaryDirectory() as scratch:
+        copy, index = Path(scratch, folder.name), Path(scratch, ".index")
+        _copy_project(folder, copy)
+        # `git describe --dirty`, by which some builds find their version, rewrites the index.
+        if (copy / ".git").exists():
+            with suppress(GpuMatrixError):  # There may be no git, or no commit yet.
+                commits.git(copy, "read-tree", "HEAD", index=index)
+        source = Line(copy.as_uri(), hashes=hashes)
+        return build(source, python, indexes, {"GIT_INDEX_FILE": str(index)})
 
 
 def _copy_project(source: Path, copy: Path, is_top: bool = True) -> None:

@@ -84,6 +84,16 @@ def test_a_file_without_a_use_is_refused(user, content, message):
         user.sides(content)
 
 
+def test_a_file_from_a_url_is_read_to_its_end_or_refused(user):
+    (user.folder / "long.txt").write_text("#" * 2**20 + "\nkeras")
+    assert [line.text for line in requirements.read("--old", f"-r {user.url}/long.txt")] == [
+        "keras"
+    ]
+    (user.folder / "long.txt").write_text("#" * (requirements.MAX_BYTES + 1))
+    with pytest.raises(InputError, match="larger than the limit"):
+        requirements.read("--old", f"-r {user.url}/long.txt")
+
+
 @settings(max_examples=200, derandomize=True, database=None, deadline=None)
 @given(st.text("keras=<>.3[]@;-r #\\'\"~:", max_size=20))
 def test_any_text_is_read_or_refused(text):

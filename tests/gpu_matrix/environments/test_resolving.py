@@ -183,6 +183,12 @@ def test_a_package_may_depend_on_a_url(user):
         assert user.changes(new=new) == {"inner": (None, "1"), "outer": (None, "1")}
 
 
+def test_a_package_may_depend_on_a_folder(user):
+    inner = packages.project(Path("inner").resolve(), "inner")
+    outer = packages.wheel(Path("dist"), "outer", "1", [f"inner @ {inner.as_uri()}"])
+    assert user.changes(new=f"./{outer}") == {"inner": (None, "1.0"), "outer": (None, "1")}
+
+
 def test_bisection_can_lay_any_new_pin_over_the_old_side(user):
     wheel = packages.wheel(Path("dist"), "mylib", "2")
     found = user.sides(new=f"keras-nightly\n./{wheel}")

@@ -123,6 +123,11 @@ def test_a_low_bound_that_allows_later_releases_is_not_too_old(user, line):
     assert user.sides([line], NEW).old.version("tensorflow") >= "2.18"
 
 
+def test_bounds_that_exclude_each_other_are_a_conflict_and_not_too_old(user):
+    with pytest.raises(InputError, match="cannot be installed"):
+        user.sides(["tensorflow>=2.20,<2.18"], NEW)
+
+
 def test_a_setup_script_that_is_no_package_is_never_run(user):
     Path("setup.py").write_text(f"open({str(Path('ran').resolve())!r}, 'w')")
     Path("requirements.txt").write_text("tensorflow==2.18.0")
