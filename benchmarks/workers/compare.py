@@ -22,7 +22,6 @@ CONTENDERS = {
     "wrapper": "to_multi_gpu and fit",
     "shards": "to_multi_gpu and fit, shards=2",
 }
-TARGET = 1.1
 
 
 def start_pair(contender: str, options: argparse.Namespace) -> list[subprocess.Popen[str]]:
@@ -92,9 +91,9 @@ def main() -> None:
     for name, label in CONTENDERS.items():
         ratios = [own / base for own, base in zip(times[name], times[BASELINE], strict=True)]
         low, median, high = statistics.quantiles(ratios, method="inclusive")
-        verdict = f"  {low:.2f} to {high:.2f}, {'within' if median <= TARGET else 'over'} {TARGET}"
+        quartiles = "" if name == BASELINE else f"  {low:.2f} to {high:.2f}"
         step = 1000 * statistics.median(times[name])
-        print(f"{label:34}{step:10.1f}{median:7.2f}{verdict if name != BASELINE else ''}")
+        print(f"{label:34}{step:10.1f}{median:7.2f}{quartiles}")
 
 
 if __name__ == "__main__":
