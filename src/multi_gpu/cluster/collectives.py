@@ -96,28 +96,22 @@ class Group:
                 return tensor
             if tensor.dtype in _WIDENED or tensor.dtype in _REINTERPRETED:
                 return tf.reduce_sum(self.all_gather(tensor), axis=0)
-            total = tf.raw_ops.CollectiveReduceV2(
-                input=tensor,
-                merge_op="Add",
-                final_op="Id",
-                ordering_token=[],
-                **self._keys(next(self._fresh_keys)),
-            )
-        run_unordered(total)
-        total.set_shape(tensor.shape)
-        return total
+            return self._sum(tensor, "auto")
 
     def all_reduce_by_nccl(self, tensor: tf.Tensor, after: Sequence[tf.Tensor]) -> tf.Tensor:
         """Sums on the tensor's own GPU. NCCL hangs unless all workers keep to one order."""
         with tf.device(tensor.device), tf.control_dependencies(list(after)):
-            total = tf.raw_ops.CollectiveReduceV2(
-                input=tensor,
-                merge_op="Add",
-                final_op="Id",
-                ordering_token=[],
-                communication_hint="nccl",
-                **self._keys(next(self._fresh_keys)),
-            )
+            return self._sum(tensor, "nccl")
+
+    def _sum(self, tensor: tf.Tensor, method: str) -> tf.Tensor:
+        total = tf.raw_ops.CollectiveReduceV2(
+            input=tensor,
+            merge_op="Add",
+            final_op="Id",
+            ordering_token=[],
+            communication_hint=method,
+            **self._keys(next(self._fresh_keys)),
+        )
         run_unordered(total)
         total.set_shape(tensor.shape)
         return total

@@ -128,14 +128,11 @@ def read_timeout(environment: Mapping[str, str]) -> float:
 
 def require_free_port(worker: Worker, under_slurm: bool = False) -> None:
     """Names a port that is in use. TensorFlow would only say that gRPC could not start."""
+    # Like gRPC, take the port on every interface.
+    dualstack = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dualstack else socket.AF_INET
     try:
-        # Like gRPC, take the port on every interface.
-        if socket.has_dualstack_ipv6():
-            socket.create_server(
-                ("", worker.port), family=socket.AF_INET6, dualstack_ipv6=True
-            ).close()
-        else:
-            socket.create_server(("", worker.port)).close()
+        socket.create_server(("", worker.port), family=family, dualstack_ipv6=dualstack).close()
     except OSError as error:
         how = " with MULTI_GPU_SLURM_PORT" if under_slurm else ""
         raise ClusterError(

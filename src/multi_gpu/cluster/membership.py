@@ -1,19 +1,15 @@
 """Makes this process a worker of the job that TF_CONFIG or Slurm describes."""
 
 import atexit
-import functools
-import logging
 import os
 
 import tensorflow as tf
 
 from multi_gpu.cluster import slurm
 from multi_gpu.cluster.cluster import Cluster
-from multi_gpu.cluster.config import ClusterConfig, Worker, read_config, require_free_port
+from multi_gpu.cluster.config import ClusterConfig, read_config, require_free_port
 from multi_gpu.cluster.errors import ClusterError
 from multi_gpu.compat import collectives
-
-logger = logging.getLogger("multi_gpu")
 
 _prepared: ClusterConfig | None = None
 _cluster: Cluster | None = None
@@ -50,7 +46,12 @@ def current_cluster() -> Cluster | None:
     if _cluster is None and (config := _current_config()) is not None:
         join_cluster()
         if _prepared is None:
-            raise _started_too_early(config)
+            variable = "MULTI_GPU_SLURM" if config.slurm else "TF_CONFIG"
+            raise ClusterError(
+                f"{variable} asks for several workers, but TensorFlow started before it could be "
+                f"set up for them. Set {variable} and import multi_gpu before making any tensor, "
+                "data set or model, and do not create a tf.distribute strategy."
+            )
         _cluster = _meet_peers(_prepared)
     return _cluster
 
@@ -73,36 +74,15 @@ def _read_environment() -> ClusterConfig | None:
 
 def _current_config() -> ClusterConfig | None:
     config = _prepared or _read_environment()
-    if config is None:
-        slurm.say_once_if_training_alone()
-    elif config.slurm and _cluster is None:
-        if not slurm.is_switched_on():
-            raise ClusterError(
-                "TF_CONFIG or MULTI_GPU_SLURM was set too late: importing multi_gpu has already "
-                f"made this process a worker of Slurm step {config.slurm.step}. Set the variable "
-                "before that import."
-            )
-        _announce(config.me, len(config.workers), config.slurm.step)
+    if config and config.slurm and _cluster is None and not slurm.is_switched_on():
+        raise ClusterError(
+            "TF_CONFIG or MULTI_GPU_SLURM was set too late: importing multi_gpu has already "
+            f"made this process a worker of Slurm step {config.slurm.step}. Set the variable "
+            "before that import."
+        )
+    if _cluster is None:
+        slurm.announce(config)
     return config
-
-
-@functools.cache
-def _announce(me: Worker, workers: int, step: str) -> None:
-    logger.warning(
-        "multi_gpu: the %d tasks of Slurm step %s train one model together, and this is %s.",
-        workers,
-        step,
-        me,
-    )
-
-
-def _started_too_early(config: ClusterConfig) -> ClusterError:
-    cause = "but TensorFlow started before it could be set up for them"
-    rule = "before making any tensor, data set or model, and do not create a tf.distribute strategy"
-    variable = "MULTI_GPU_SLURM" if config.slurm else "TF_CONFIG"
-    return ClusterError(
-        f"{variable} asks for several workers, {cause}. Set {variable} and import multi_gpu {rule}."
-    )
 
 
 def _meet_peers(config: ClusterConfig) -> Cluster:

@@ -46,15 +46,24 @@ def _is_one_of_several_tasks() -> bool:
     return not (slurm_shells.is_interactive() or slurm_shells.is_batch_script())
 
 
-@functools.cache
-def say_once_if_training_alone() -> None:
-    """Tells a user who has started several tasks, and has not chosen, that they are separate."""
-    if _is_one_of_several_tasks() and not _switch():
-        logger.warning(
-            "multi_gpu: each of the %s tasks of this Slurm step trains alone. Set "
-            "MULTI_GPU_SLURM=1 to train one model together, or MULTI_GPU_SLURM=0 to hide this.",
-            os.environ["SLURM_STEP_NUM_TASKS"],
+def announce(config: ClusterConfig | None) -> None:
+    """Tells a user who has started several tasks whether they train together."""
+    if config and config.slurm:
+        _say_once(
+            f"the {len(config.workers)} tasks of Slurm step {config.slurm.step} train one model "
+            f"together, and this is {config.me}."
         )
+    elif config is None and _is_one_of_several_tasks() and not _switch():
+        _say_once(
+            f"each of the {os.environ['SLURM_STEP_NUM_TASKS']} tasks of this Slurm step trains "
+            "alone. Set MULTI_GPU_SLURM=1 to train one model together, or MULTI_GPU_SLURM=0 to "
+            "hide this."
+        )
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    logger.warning("multi_gpu: %s", message)
 
 
 def read_step() -> ClusterConfig | None:
@@ -66,10 +75,10 @@ def read_step() -> ClusterConfig | None:
     place = _read_index("SLURM_LOCALID", nodes[host])
     job, step = _read("SLURM_JOB_ID", _number), _read("SLURM_STEP_ID", _number)
     first_port = _first_port(job, step, max(nodes.values()))
-    addresses = _resolve(nodes, first_port)
+    addresses = [f"{node}:{first_port + task}" for node in nodes for task in range(nodes[node])]
     return ClusterConfig(
         workers=tuple(Worker("worker", *entry) for entry in enumerate(addresses)),
-        # The resolver would take the rank from SLURM_PROCID, which is wrong under `-m cyclic`.
+        # SLURM_PROCID is not the rank, since `-m cyclic` does not number the tasks node by node.
         rank=addresses.index(f"{host}:{first_port + place}"),
         timeout=read_timeout(os.environ),
         slurm=SlurmTask(f"{job}.{step}", place, nodes[host]),
@@ -110,21 +119,6 @@ def _own_node(hosts: list[str]) -> str:
     if name not in hosts:
         raise _unusable(f"SLURMD_NODENAME={name} is not in SLURM_STEP_NODELIST")
     return name
-
-
-def _resolve(nodes: dict[str, int], first_port: int) -> list[str]:
-    resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
-        port_base=first_port,
-        tasks_per_node=nodes,
-        # Without a count of GPUs the resolver runs nvidia-smi, and omits tasks that have none.
-        gpus_per_node=max(nodes.values()),
-        gpus_per_task=1,
-        auto_set_gpu=False,
-    )
-    # The resolver puts n10 before n9, but the chief should be on Slurm's first node.
-    order = {host: position for position, host in enumerate(nodes)}
-    addresses = resolver.cluster_spec().job_tasks("worker")
-    return sorted(addresses, key=lambda address: order[address.rpartition(":")[0]])
 
 
 def _first_port(job: int, step: int, ports: int) -> int:

@@ -31,8 +31,7 @@ TWO_TASKS = {
 @pytest.fixture
 def step(monkeypatch):
     """Makes this the second of two tasks, on a node without nvidia-smi, and reads the step."""
-    membership._announce.cache_clear()
-    slurm.say_once_if_training_alone.cache_clear()
+    slurm._say_once.cache_clear()
 
     def read(**changes):
         variables = {k: str(v) for k, v in (TWO_TASKS | changes).items() if v is not None}
