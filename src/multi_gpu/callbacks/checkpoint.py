@@ -22,10 +22,6 @@ class CheckpointError(RuntimeError):
     """Training cannot go on from the checkpoints that are there."""
 
 
-class DamagedCheckpointError(CheckpointError):
-    """A checkpoint file has changed since it was written."""
-
-
 class ResumeWarning(UserWarning):
     """Training goes on, but not from the latest checkpoint, or not to the same bits."""
 
@@ -66,8 +62,8 @@ def encode(checkpoint: Checkpoint) -> bytes:
                 np.lib.format.write_array(member, np.asarray(value), allow_pickle=False)
             return {"$array": name}
 
-        fields = {f.name: getattr(checkpoint, f.name) for f in dataclasses.fields(checkpoint)}
-        fields |= {"version": FORMAT_VERSION, "position": checkpoint.position._asdict()}
+        fields = vars(checkpoint) | {"version": FORMAT_VERSION}
+        fields["position"] = checkpoint.position._asdict()
         archive.writestr(_MANIFEST, json.dumps(fields, default=store_array))
         archive.comment = bytes(_DIGEST_LENGTH)
     with buffer.getbuffer() as content:
@@ -77,7 +73,7 @@ def encode(checkpoint: Checkpoint) -> bytes:
 
 def verify(content: bytes) -> None:
     if content[-_DIGEST_LENGTH:] != _digest(memoryview(content)):
-        raise DamagedCheckpointError("its contents do not match its checksum")
+        raise CheckpointError("its contents do not match its checksum")
 
 
 def decode(content: bytes) -> Checkpoint:

@@ -1,6 +1,5 @@
 """A folder of checkpoints that is valid at every instant, whenever its writer is killed."""
 
-import contextlib
 import os
 import re
 import warnings
@@ -10,13 +9,7 @@ from pathlib import Path
 from boltons.fileutils import atomic_save
 from filelock import BaseFileLock, FileLock, Timeout
 
-from multi_gpu.callbacks.checkpoint import (
-    CheckpointError,
-    DamagedCheckpointError,
-    Position,
-    ResumeWarning,
-    verify,
-)
+from multi_gpu.callbacks.checkpoint import CheckpointError, Position, ResumeWarning, verify
 
 _NAME = re.compile(r"step-(\d+)-epoch-(\d+)\.npz")
 _PARTIAL = ".step-*.partial"  # A killed writer leaves such a file behind.
@@ -60,7 +53,7 @@ class CheckpointFolder:
             try:
                 content = path.read_bytes()
                 verify(content)
-            except (DamagedCheckpointError, OSError) as error:
+            except (CheckpointError, OSError) as error:
                 damaged[path] = error
                 continue
             for bad, reason in damaged.items():
@@ -101,11 +94,11 @@ class CheckpointFolder:
     def clear(self) -> None:
         for path in (*self.files(), *self.path.glob(_PARTIAL), self.path / _LOCK):
             path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # A folder that holds other files is kept.
+        with suppress(OSError):  # A folder that holds other files is kept.
             self.path.rmdir()
 
     def _sync_names(self) -> None:
         descriptor = os.open(self.path, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+        with suppress(OSError):  # Not every file system can sync a folder.
             os.fsync(descriptor)
         os.close(descriptor)

@@ -25,10 +25,7 @@ from multi_gpu.cluster import current_cluster, is_chief
 from multi_gpu.compat import keras, models
 from multi_gpu.compat.collectives import global_seed
 from multi_gpu.compat.fit_loop import keep_random_state_in_variables, running_fit
-from multi_gpu.compat.types import (
-    Logs,
-    Nest,
-)
+from multi_gpu.compat.types import Logs, Nest
 from multi_gpu.devices import positive_count
 from multi_gpu.handles import unwrap
 
@@ -114,7 +111,7 @@ class ExactResume(keras.callbacks.Callback):
         self._stopped_mid_epoch, self._unconfirmed = False, None
         checkpoint = self._load()
         # The run is described here, before a callback can change a learning rate or other value.
-        step = state.trace_step(self.model, self._loop.example)
+        step = state.trace_step(unwrap(self.model), self._loop.example)
         self._description = description.describe(unwrap(self.model), step)
         if checkpoint:
             self._resume(checkpoint, step)
@@ -169,17 +166,16 @@ class ExactResume(keras.callbacks.Callback):
         is_over = position.epoch >= loop.epochs or state.has_stopped_early(
             callbacks, checkpoint.callbacks
         )
-        if is_chief():
-            action = "Training had finished" if is_over else "Resuming"
-            print(f"{action} at step {position.step}, from {self._folder.path}.", file=sys.stderr)
-            if changes:
-                print(f"Changed: {state.summary(list(changes.values()))}.", file=sys.stderr)
+        action = "Training had finished" if is_over else "Resuming"
+        _say(f"{action} at step {position.step}, from {self._folder.path}.")
+        if changes:
+            _say(f"Changed: {state.summary(list(changes.values()))}.")
 
         def restore() -> None:
             values = self._values(checkpoint, changes, step)
             if not is_over:
                 loop.warm_up()
-            state.write_variables(self.model, values)
+            state.write_variables(unwrap(self.model), values)
             state.write_callbacks(callbacks, checkpoint.callbacks)
 
         self._position = position
@@ -224,8 +220,7 @@ class ExactResume(keras.callbacks.Callback):
             models.build_optimizer(model)
         if changes and (kinds & changes.keys() or not state.optimizers_fit(model, values)):
             held = []
-            if is_chief():
-                print("The optimizers are others, so they start afresh.", file=sys.stderr)
+            _say("The optimizers are others, so they start afresh.")
             values = {k: v for k, v in values.items() if not k.startswith(state.OPTIMIZERS)}
         state.prepare_variables(model, values, self._loop.example, step, held)
         new_rates = [
@@ -273,7 +268,7 @@ class ExactResume(keras.callbacks.Callback):
             self._position,
             self._all_settings(),
             global_seed(),
-            state.read_variables(self.model),
+            state.read_variables(unwrap(self.model)),
             state.read_callbacks(self._loop.callbacks.callbacks),
             self._description,
             description.describe_optimizers(unwrap(self.model)),
@@ -283,3 +278,8 @@ class ExactResume(keras.callbacks.Callback):
     def _write(self, position: Position, content: bytes) -> None:
         self._unconfirmed = None
         self._folder.write(position, content)
+
+
+def _say(text: str) -> None:
+    if is_chief():
+        print(text, file=sys.stderr)

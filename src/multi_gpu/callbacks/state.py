@@ -1,4 +1,7 @@
-"""Reads and sets all that a training step depends on: the variables and the callbacks' state."""
+"""Reads and sets all that a training step depends on: the variables and the callbacks' state.
+
+Each function takes the plain model, not its wrapper.
+"""
 
 import collections
 import contextlib
@@ -9,16 +12,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from multi_gpu import compat
 from multi_gpu.callbacks.checkpoint import CheckpointError, ResumeWarning
+from multi_gpu.cluster.cluster import type_and_shape
 from multi_gpu.compat import keras, models
 from multi_gpu.compat.fit_loop import unsaved_random_ops, written_variables
-from multi_gpu.compat.types import (
-    Callback,
-    Nest,
-    Optimizer,
-)
-from multi_gpu.handles import unwrap
+from multi_gpu.compat.types import Callback, Nest, Optimizer
 
 OPTIMIZERS = "optimizer/"
 _SAVED_ATTRIBUTES = {
@@ -37,7 +35,6 @@ def trace_step(model: keras.Model, example: Nest) -> tf.Graph | None:
 
     This also creates the variables that Keras leaves until the first step.
     """
-    model = unwrap(model)
     if model.run_eagerly:
         return None
     step = tf.function(lambda batch: model.train_step(batch))
@@ -52,14 +49,13 @@ def prepare_variables(
     model: keras.Model,
     values: dict[str, np.ndarray],
     example: Nest,
-    step: tf.Graph | None = None,
-    held: Sequence[Optimizer] | None = None,
+    step: tf.Graph | None,
+    held: Sequence[Optimizer],
 ) -> None:
     """Makes sure that the model has a variable for each value, and a value for each variable.
 
-    `step` is what `trace_step` gave. With `held`, only these of the optimizers need values.
+    `step` is what `trace_step` gave. Of the optimizers, only those in `held` need values.
     """
-    model = unwrap(model)
     if (step := step or trace_step(model, example)) is None:
         _create_variables(model, example)
     variables = _variables(model, held)
@@ -74,7 +70,7 @@ def prepare_variables(
 
 def optimizers_fit(model: keras.Model, values: dict[str, np.ndarray]) -> bool:
     saved = {name: value for name, value in values.items() if name.startswith(OPTIMIZERS)}
-    return not any(_mismatches(compat.optimizer_variables(unwrap(model)), saved))
+    return not any(_mismatches(models.optimizer_variables(model), saved))
 
 
 def summary(problems: list[str]) -> str:
@@ -133,18 +129,17 @@ def _saved_attributes(callback: Callback) -> list[str]:
 def _variables(
     model: keras.Model, held: Sequence[Optimizer] | None = None
 ) -> dict[str, tf.Variable]:
-    model = unwrap(model)
     return (
-        compat.state_variables(model)
+        models.state_variables(model)
         | models.variables_of_optimizers(models.optimizers(model) if held is None else held)
-        | compat.metric_variables(model)
+        | models.metric_variables(model)
     )
 
 
 def _create_variables(model: keras.Model, example: Nest) -> None:
     """Without a graph, only a real step creates the variables of optimizers and metrics."""
     if any(isinstance(leaf, tf.TypeSpec) for leaf in tf.nest.flatten(example)):
-        compat.build_optimizer(model)
+        models.build_optimizer(model)
     else:
         before = _variables(model)
         values = [tf.identity(variable) for variable in before.values()]
@@ -175,9 +170,6 @@ def _mismatches(variables: dict[str, tf.Variable], values: dict[str, np.ndarray]
         else:
             variable, value = variables[name], values[name]
             dtype = "bfloat16" if value.dtype.kind == "V" else value.dtype.name
-            saved, needed = (
-                f"{dtype}{list(value.shape)}",
-                f"{variable.dtype.name}{list(variable.shape)}",
-            )
+            saved, needed = f"{dtype}{list(value.shape)}", type_and_shape(variable)
             if saved != needed:
                 yield f"its {name} is {saved}, and the model's {variable.name} is {needed}"

@@ -15,9 +15,7 @@ from multi_gpu.callbacks.checkpoint import ResumeWarning
 from multi_gpu.cluster import is_chief
 from multi_gpu.compat import keras
 from multi_gpu.compat.calls import steps_per_execution
-from multi_gpu.compat.types import (
-    Logs,
-)
+from multi_gpu.compat.types import Logs
 from multi_gpu.devices import positive_count
 
 _MOST_CLASSES = 1000

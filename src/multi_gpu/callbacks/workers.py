@@ -7,14 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from multi_gpu.callbacks.resume import ExactResume
-from multi_gpu.cluster.cluster import Cluster
-from multi_gpu.cluster.errors import DriftWarning
-from multi_gpu.cluster.membership import current_cluster
+from multi_gpu.cluster import Cluster, DriftWarning, current_cluster
 from multi_gpu.compat import backing_variable, keras, optimizer_variables
-from multi_gpu.compat.types import (
-    Callback,
-    Logs,
-)
+from multi_gpu.compat.types import Callback, Logs
 
 _WRITERS = (keras.callbacks.CSVLogger, keras.callbacks.ModelCheckpoint, keras.callbacks.TensorBoard)
 
@@ -27,7 +22,8 @@ def callbacks_for_this_worker(callbacks: Any, model: keras.Model | None = None) 
     if cluster is None or any(isinstance(callback, _KeepEqual) for callback in given):
         # These are already adapted, as when `fit` passes its own on to `evaluate`.
         return callbacks
-    own = [_KeepEqual(cluster), *(_shared(c) for c in given if _runs_on(cluster, c))]
+    kept = [c for c in given if cluster.is_chief or not isinstance(c, _WRITERS)]
+    own = [_KeepEqual(cluster), *map(_shared, kept)]
     if not is_container:
         return own
     # A CallbackList inspects its members when it is made, so a copy is initialized again.
@@ -45,10 +41,6 @@ def _members(callbacks: Any) -> list[Callback]:
             _members(each.callbacks) if type(each) is keras.callbacks.CallbackList else [each]
         )
     ]
-
-
-def _runs_on(cluster: Cluster, callback: Callback) -> bool:
-    return cluster.is_chief or not isinstance(callback, _WRITERS)
 
 
 def _shared(callback: Callback) -> Any:

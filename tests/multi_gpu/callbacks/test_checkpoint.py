@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from multi_gpu import ExactResume
 from multi_gpu.callbacks import CheckpointError, Position, checkpoint
-from multi_gpu.callbacks.checkpoint import Checkpoint, DamagedCheckpointError, decode, encode
+from multi_gpu.callbacks.checkpoint import Checkpoint, decode, encode
 from multi_gpu.callbacks.folder import CheckpointFolder
 from multi_gpu.compat import keras
 
@@ -55,10 +55,10 @@ def test_numpy_opens_a_checkpoint():
 def test_any_flipped_bit_or_cut_is_noticed(data):
     content = bytearray(VERSION_1.read_bytes())
     place = data.draw(st.integers(0, len(content) - 1))
-    with pytest.raises(DamagedCheckpointError):
+    with pytest.raises(CheckpointError, match="do not match its checksum"):
         decode(bytes(content[:place]))
     content[place] ^= 1 << data.draw(st.integers(0, 7))
-    with pytest.raises(DamagedCheckpointError):
+    with pytest.raises(CheckpointError, match="do not match its checksum"):
         decode(bytes(content))
 
 
