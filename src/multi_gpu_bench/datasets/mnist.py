@@ -17,7 +17,7 @@ from boltons.fileutils import atomic_save
 
 SUBSET_FILE = Path(__file__).parent / "data" / "mnist-subset.npz"
 KERAS_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/mnist.npz"
-_LARGEST_DOWNLOAD_BYTES = 2**27  # the file has 11 MB
+_LARGEST_FILE_BYTES = 2**27  # The largest real file has 47 MB.
 
 
 class DataError(Exception):
@@ -31,34 +31,13 @@ class Mnist(NamedTuple):
     y_test: np.ndarray
 
 
-class _Part(NamedTuple):
-    stem: str
-    shape: tuple[int, ...]
-    sha256: str  # of the unpacked IDX file
-
-
-_PARTS = (
-    _Part(
-        "train-images-idx3-ubyte",
-        (60_000, 28, 28),
-        "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
-    ),
-    _Part(
-        "train-labels-idx1-ubyte",
-        (60_000,),
-        "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
-    ),
-    _Part(
-        "t10k-images-idx3-ubyte",
-        (10_000, 28, 28),
-        "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
-    ),
-    _Part(
-        "t10k-labels-idx1-ubyte",
-        (10_000,),
-        "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
-    ),
-)
+# These are the hashes of the unpacked IDX files, in the order of Mnist's fields.
+_SHA256 = {
+    "train-images-idx3-ubyte": "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
+    "train-labels-idx1-ubyte": "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
+    "t10k-images-idx3-ubyte": "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
+    "t10k-labels-idx1-ubyte": "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+}
 _UNREADABLE = (OSError, EOFError, ValueError, KeyError, zlib.error, zipfile.BadZipFile)
 
 
@@ -69,15 +48,13 @@ def load(folder: Path | None = None) -> Mnist:
         raise DataError(f"{source} does not exist.")
     if source.is_file():
         return _load_npz(source)
-    files = [_find_idx(source, part) for part in _PARTS]
-    if not all(files) and (source / "mnist.npz").exists():
+    files = {stem: _find_idx(source, stem) for stem in _SHA256}
+    missing = [stem for stem, path in files.items() if not path]
+    if not missing:
+        return Mnist(*(_read_idx(path, stem) for stem, path in files.items() if path))
+    if (source / "mnist.npz").exists():
         return _load_npz(source / "mnist.npz")
-    missing = [part.stem for part, file in zip(_PARTS, files, strict=True) if not file]
-    if missing:
-        raise DataError(
-            f"{source} has no mnist.npz, and lacks {', '.join(missing)} (gzipped or not)."
-        )
-    return Mnist(*(_read_idx(file, part) for file, part in zip(files, _PARTS, strict=True) if file))
+    raise DataError(f"{source} has no mnist.npz, and lacks {', '.join(missing)} (gzipped or not).")
 
 
 def load_subset() -> Mnist:
@@ -107,7 +84,7 @@ def download() -> Path:
         return path
     try:
         with urllib.request.urlopen(KERAS_URL, timeout=30) as reply:
-            content = reply.read(_LARGEST_DOWNLOAD_BYTES)
+            content = reply.read(_LARGEST_FILE_BYTES)
         _load_npz(Path(path.name), content)
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_save(str(path), overwrite_part=True) as file:
@@ -120,33 +97,31 @@ def download() -> Path:
     return path
 
 
-def _find_idx(folder: Path, part: _Part) -> Path | None:
+def _find_idx(folder: Path, stem: str) -> Path | None:
     # Some archivers unpack to "train-images.idx3-ubyte".
-    stems = (part.stem, part.stem.replace("-idx", ".idx"))
-    names = (stem + suffix for stem in stems for suffix in ("", ".gz"))
-    return next((folder / name for name in names if (folder / name).is_file()), None)
+    spellings = (stem, stem.replace("-idx", ".idx"))
+    paths = (folder / (name + suffix) for name in spellings for suffix in ("", ".gz"))
+    return next(filter(Path.is_file, paths), None)
 
 
-def _read_idx(path: Path, part: _Part) -> np.ndarray:
-    header = _idx_header(part.shape)
-    size = len(header) + int(np.prod(part.shape))
+def _read_idx(path: Path, stem: str) -> np.ndarray:
     try:
         with path.open("rb") as file:
             gzipped = file.read(2) == b"\x1f\x8b"  # browsers unpack a download and keep its name
         with gzip.open(path) if gzipped else path.open("rb") as stream:
-            content = stream.read(size + 1)
+            content = stream.read(_LARGEST_FILE_BYTES)
     except _UNREADABLE as error:
         raise DataError(f"{path} is damaged or cannot be read: {error}") from error
-    _check(content, part, str(path))
-    return np.frombuffer(content, np.uint8, offset=len(header)).reshape(part.shape).copy()
+    _check(content, stem, str(path))
+    # An IDX file has two zeros, a byte for the type, one for the rank, the sizes and the values.
+    shape = struct.unpack_from(f">{content[3]}I", content, 4)
+    return np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape)).reshape(shape).copy()
 
 
 def _read_npz(path: Path, content: bytes | None = None) -> Mnist:
     try:
-        with (
-            path.open("rb") if content is None else io.BytesIO(content) as file,
-            np.lib.npyio.NpzFile(file) as archive,
-        ):
+        file = path.open("rb") if content is None else io.BytesIO(content)
+        with file, np.lib.npyio.NpzFile(file) as archive:
             return Mnist(*(archive[name] for name in Mnist._fields))
     except _UNREADABLE as error:
         raise DataError(f"{path} is damaged or cannot be read: {error}") from error
@@ -154,15 +129,12 @@ def _read_npz(path: Path, content: bytes | None = None) -> Mnist:
 
 def _load_npz(path: Path, content: bytes | None = None) -> Mnist:
     mnist = _read_npz(path, content)
-    for name, array, part in zip(Mnist._fields, mnist, _PARTS, strict=True):
-        _check(_idx_header(array.shape) + array.tobytes(), part, f"{name} in {path}")
+    for name, array, stem in zip(Mnist._fields, mnist, _SHA256, strict=True):
+        idx_header = struct.pack(f">HBB{array.ndim}I", 0, 0x08, array.ndim, *array.shape)
+        _check(idx_header + array.tobytes(), stem, f"{name} in {path}")
     return mnist
 
 
-def _idx_header(shape: tuple[int, ...]) -> bytes:
-    return struct.pack(f">HBB{len(shape)}I", 0, 0x08, len(shape), *shape)
-
-
-def _check(content: bytes, part: _Part, source: str) -> None:
-    if hashlib.sha256(content).hexdigest() != part.sha256:
-        raise DataError(f"{source} is damaged: its contents are not those of MNIST's {part.stem}.")
+def _check(content: bytes, stem: str, source: str) -> None:
+    if hashlib.sha256(content).hexdigest() != _SHA256[stem]:
+        raise DataError(f"{source} is damaged: its contents are not those of MNIST's {stem}.")

@@ -14,11 +14,8 @@ from multi_gpu_bench.datasets import mnist
 def small(monkeypatch):
     """Forty real images stand in for the whole set, with their own published hashes."""
     digits = mnist.Mnist(*(array[:40] for array in mnist.load_subset()))
-    parts = [
-        part._replace(shape=array.shape, sha256=hashlib.sha256(idx(array)).hexdigest())
-        for part, array in zip(mnist._PARTS, digits, strict=True)
-    ]
-    monkeypatch.setattr(mnist, "_PARTS", parts)
+    hashes = [hashlib.sha256(idx(array)).hexdigest() for array in digits]
+    monkeypatch.setattr(mnist, "_SHA256", dict(zip(mnist._SHA256, hashes, strict=True)))
     return digits
 
 
@@ -27,7 +24,7 @@ def idx(array):
 
 
 def write_idx(folder, digits, suffix="", pack=bytes):
-    paths = [folder / (part.stem + suffix) for part in mnist._PARTS]
+    paths = [folder / (stem + suffix) for stem in mnist._SHA256]
     for path, array in zip(paths, digits, strict=True):
         path.write_bytes(pack(idx(array)))
     return paths
