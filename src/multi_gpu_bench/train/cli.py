@@ -19,20 +19,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail("TensorFlow is missing: install keras-multi-gpu[tensorflow] or [cuda].")
     # These need absl, which is installed with TensorFlow.
     from multi_gpu_bench.train.launcher import launch
-    from multi_gpu_bench.train.settings import HelpRequested, UsageError, parse
+    from multi_gpu_bench.train.settings import UsageError, parse
 
     try:
         settings = parse(sys.argv[1:] if arguments is None else arguments)
-    except HelpRequested as text:
-        print(text)
-        return 0
     except UsageError as error:
         return _fail(f"{error}\nRun with --help to see the flags.", BAD_USAGE)
     try:
         if settings.setup_cluster and settings.w_index == 0 and len(settings.workers) > 1:
             if sys.platform == "win32":
                 return _fail("--setup_cluster does not work on Windows. Use WSL2.")
-            return launch(settings)
+            problem = launch(settings)
+            return _fail(problem) if problem else 0
         return _train(settings)
     except KeyboardInterrupt:
         return _fail("Interrupted.", INTERRUPTED)

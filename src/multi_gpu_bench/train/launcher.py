@@ -5,8 +5,8 @@ The launcher does no training itself, so it can end a frozen chief as well as an
 
 import contextlib
 import dataclasses
+import math
 import os
-import queue
 import shlex
 import signal
 import socket
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import IO
 
 from multi_gpu_bench.train import supervisor
@@ -31,38 +31,31 @@ _FORWARDED_VARIABLES = (
 _SSH_FAILED = 255
 
 
-class WorkerProcess:
-    def __init__(self, settings: Settings, index: int, ended: "queue.Queue[WorkerProcess]") -> None:
+class WorkerProcess(subprocess.Popen[bytes]):
+    def __init__(self, settings: Settings, index: int) -> None:
         address = settings.workers[index]
         self.name = f"worker {index} ({address.endpoint})"
         self.is_remote = index > 0 and (address.user is not None or not is_local(address))
         flags = worker_settings(settings, index).as_flags()
         local = [sys.executable, "-m", supervisor.WORKER_MODULE, *flags]
-        self.process = subprocess.Popen(
+        super().__init__(
             ssh_command(settings, address, flags) if self.is_remote else local,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE if index else None,
             stderr=subprocess.PIPE if index else None,
             env={**os.environ, supervisor.SUPERVISED: "1"},
         )
-        self._relays = [
+        streams = [(self.stdout, sys.stdout), (self.stderr, sys.stderr)] if index else []
+        self.relays = [
             threading.Thread(target=_relay, args=(source, sink, index), daemon=True)
-            for source, sink in (
-                (self.process.stdout, sys.stdout),
-                (self.process.stderr, sys.stderr),
-            )
-            if source
+            for source, sink in streams
         ]
-        for relay in self._relays:
+        for relay in self.relays:
             relay.start()
-        threading.Thread(target=self._announce_end, args=(ended,), daemon=True).start()
-
-    def _announce_end(self, ended: "queue.Queue[WorkerProcess]") -> None:
-        self.process.wait()
-        ended.put(self)
+        threading.Thread(target=self.wait, daemon=True).start()  # This sets `returncode`.
 
     def describe_end(self) -> str:
-        code = self.process.returncode
+        code = self.returncode
         if self.is_remote and code == _SSH_FAILED:
             return (
                 f"ssh to {self.name} failed or lost its connection. It needs a key that works "
@@ -73,63 +66,61 @@ class WorkerProcess:
             return f"{self.name} was killed by signal {number} ({signal.strsignal(number)})."
         return f"{self.name} failed with exit code {code}."
 
-    def close_input(self) -> None:
-        if self.process.stdin:
-            self.process.stdin.close()
 
-    def stop(self, deadline: float) -> None:
-        # ssh needs a moment to pass the closed input on; it exits when the remote worker has.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(max(deadline - time.monotonic(), 0) if self.is_remote else 0)
-        self.process.kill()
-        self.process.wait()
-        for relay in self._relays:
+def launch(settings: Settings) -> str:
+    """Runs the whole job, and returns what went wrong, if anything did."""
+    if not is_local(settings.workers[0]):
+        _say(f"This machine is not {settings.workers[0].host}; the peers must reach it there.")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup a hang-up stays ignored.
+            signal.signal(number, _exit_on_signal)
+    workers: list[WorkerProcess] = []
+    try:
+        for index in range(len(settings.workers)):
+            workers.append(WorkerProcess(settings, index))
+        return _wait(workers, settings.timeout)
+    except OSError as error:
+        return f"Could not start worker {len(workers)}: {error}"
+    finally:
+        _stop(workers)
+
+
+def _wait(workers: list[WorkerProcess], timeout: float) -> str:
+    """Returns what went wrong first, if anything did."""
+
+    def running() -> list[str]:
+        return [worker.name for worker in workers if worker.returncode is None]
+
+    def failures() -> str:
+        return " ".join(worker.describe_end() for worker in workers if worker.returncode)
+
+    _wait_until(lambda: failures() or workers[0].returncode is not None)
+    _wait_until(lambda: failures() or not running(), 0.75 * timeout)
+    if problem := failures():
+        _wait_until(lambda: not running(), min(0.1 * timeout, 5))  # The others may report why.
+    if names := " and ".join(running()):
+        return f"{problem or 'The chief has finished.'} Ended {names}, still running."
+    return problem or failures()
+
+
+def _stop(workers: list[WorkerProcess]) -> None:
+    for worker in workers:
+        if worker.stdin:
+            worker.stdin.close()
+    # ssh needs a moment to pass the closed input on; it exits when the remote worker has.
+    remote = [worker for worker in workers if worker.is_remote]
+    _wait_until(lambda: all(worker.returncode is not None for worker in remote), 2)
+    for worker in workers:
+        worker.kill()
+        worker.wait()
+        for relay in worker.relays:
             relay.join(1)
 
 
-def launch(settings: Settings) -> int:
-    """Runs the whole job and returns its exit code."""
-    ended: queue.Queue[WorkerProcess] = queue.Queue()
-    workers: list[WorkerProcess] = []
-    try:
-        if not is_local(settings.workers[0]):
-            _say(f"This machine is not {settings.workers[0].host}; the peers must reach it there.")
-        with _exit_on_signals():
-            for index in range(len(settings.workers)):
-                workers.append(WorkerProcess(settings, index, ended))
-            problem = _wait(workers, ended, settings.timeout)
-    except OSError as error:
-        problem = f"Could not start worker {len(workers)}: {error}"
-    finally:
-        for worker in workers:
-            worker.close_input()
-        deadline = time.monotonic() + 2
-        for worker in workers:
-            worker.stop(deadline)
-    if problem:
-        _say(problem)
-    return 1 if problem else 0
-
-
-def _wait(
-    workers: list[WorkerProcess], ended: "queue.Queue[WorkerProcess]", timeout: float
-) -> str | None:
-    """Returns what went wrong first, if anything did."""
-    running, problem = list(workers), None
-    deadline: float | None = None
-    while running:
-        try:
-            worker = ended.get(timeout=deadline and max(deadline - time.monotonic(), 0))
-        except queue.Empty:
-            names = " and ".join(worker.name for worker in running)
-            return f"{problem or 'The chief has finished.'} Ended {names}, still running."
-        running.remove(worker)
-        if worker.process.returncode != 0 and problem is None:
-            problem = worker.describe_end()
-            deadline = time.monotonic() + min(0.1 * timeout, 5)  # The others may report why.
-        elif worker is workers[0] and problem is None:
-            deadline = time.monotonic() + 0.75 * timeout
-    return problem
+def _wait_until(condition: Callable[[], object], seconds: float = math.inf) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def worker_settings(settings: Settings, index: int) -> Settings:
@@ -179,21 +170,9 @@ def ssh_command(settings: Settings, address: Address, flags: list[str]) -> list[
     ]
 
 
-@contextlib.contextmanager
-def _exit_on_signals() -> Iterator[None]:
-    def stop(number: int, _frame: object) -> None:
-        _say(f"Received {signal.Signals(number).name}; ending the workers.")
-        sys.exit(128 + number)
-
-    # Under nohup a hang-up stays ignored.
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, stop)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+def _exit_on_signal(number: int, _frame: object) -> None:
+    _say(f"Received {signal.Signals(number).name}; ending the workers.")
+    sys.exit(128 + number)
 
 
 def _relay(source: IO[bytes], sink: IO[str], index: int) -> None:

@@ -1,7 +1,6 @@
 """`--train_mode=loop`: the model's training step in a plain loop, without Keras's `fit`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -24,23 +23,24 @@ class PlainLoop:
     ) -> None:
         self.first_epoch = 0
         self.epochs = epochs
-        self.steps_per_epoch: int | None = steps_per_epoch
+        self.steps_per_epoch = steps_per_epoch
         self.example = batches.element_spec
         self.callbacks = keras.callbacks.CallbackList(callbacks, model=model, loop=self)
         self._model = model
         self._iterator = iter(batches)
-        self._steps = range(steps_per_epoch)
-        self._steps_to_skip = 0
+        self._first_step = 0
         self._skipped = SkippedShapes()
-        self._after_skipping: Callable[[], None] = lambda: None
 
     def skip_epochs(self, epoch: int, replay: bool) -> None:
-        if replay:
-            self._discard((epoch - self.first_epoch) * len(self._steps))
+        """Nothing needs to be replayed, since the batches start at `epoch` by themselves."""
         self.first_epoch = epoch
 
     def skip_steps(self, count: int, then: Callable[[], None]) -> None:
-        self._steps_to_skip, self._after_skipping = count, then
+        self._first_step = count
+        for _ in range(count):
+            self.example = next(self._iterator)
+            self._skipped.note(self.example)
+        then()
 
     def warm_up(self) -> None:
         self._model.make_train_function()
@@ -51,28 +51,17 @@ class PlainLoop:
         self.callbacks.on_train_begin()
         train_step = self._model.make_train_function()
         for epoch in range(self.first_epoch, self.epochs):
-            self._run_epoch(epoch, train_step)
+            if self._first_step == 0:  # An epoch that resumes keeps the checkpoint's metrics.
+                self._model.reset_metrics()
+            self.callbacks.on_epoch_begin(epoch)
+            for step in range(self._first_step, self.steps_per_epoch):
+                self.callbacks.on_train_batch_begin(step)
+                logs = {name: float(value) for name, value in train_step(self._iterator).items()}
+                self.callbacks.on_train_batch_end(step, logs)
+                if self._model.stop_training:
+                    break
+            self.callbacks.on_epoch_end(epoch, logs)
+            self._first_step = 0
             if self._model.stop_training:
                 break
         self.callbacks.on_train_end()
-
-    def _run_epoch(self, epoch: int, train_step: Callable[[Any], dict[str, Any]]) -> None:
-        self._model.reset_metrics()
-        self.callbacks.on_epoch_begin(epoch)
-        first_step, self._steps_to_skip = self._steps_to_skip, 0
-        if first_step:
-            self._discard(first_step)
-            self._after_skipping()
-        logs: dict[str, float] = {}
-        for step in self._steps[first_step:]:
-            self.callbacks.on_train_batch_begin(step)
-            logs = {name: float(value) for name, value in train_step(self._iterator).items()}
-            self.callbacks.on_train_batch_end(step, logs)
-            if self._model.stop_training:
-                break
-        self.callbacks.on_epoch_end(epoch, logs)
-
-    def _discard(self, batches: int) -> None:
-        for _ in range(batches):
-            self.example = next(self._iterator)
-            self._skipped.note(self.example)

@@ -9,11 +9,16 @@ from typing import Any
 import tensorflow as tf
 from boltons.fileutils import atomic_save
 
+from multi_gpu import is_chief
 from multi_gpu.devices import is_simulated
-from multi_gpu_bench.train.progress import Progress
 from multi_gpu_bench.train.settings import Settings, UsageError
 
 SCHEMA = 1
+
+
+def say(text: str) -> None:
+    if is_chief():
+        print(text, flush=True)
 
 
 def prepare_outputs(settings: Settings) -> None:
@@ -46,9 +51,7 @@ def heading(settings: Settings, data: str, workers: int) -> str:
     return "\n".join(f"{name + ':':12}{value}" for name, value in facts.items())
 
 
-def results(
-    settings: Settings, data: str, workers: int, progress: Progress, first_step: int
-) -> dict[str, Any]:
+def describe_run(settings: Settings, data: str, workers: int) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "settings": settings.as_json(),
@@ -57,14 +60,6 @@ def results(
         "synthetic": settings.synthetic,
         "simulated": is_simulated() and settings.num_gpus > 0,
         "workers": workers,
-        "steps": progress.step,
-        "resumed_from_step": first_step,
-        "throughput": progress.total.rate,
-        "timed_images": progress.total.images,
-        "timed_seconds": progress.total.seconds,
-        "warmup_steps": progress.warmup_steps,
-        "loss": progress.loss,
-        "accuracy": progress.accuracy,
     }
 
 

@@ -1,11 +1,14 @@
 """Parses the command's flags, in absl's spellings, into settings."""
 
+# ruff: noqa: RUF009 (The calls in Settings return fields, not shared defaults.)
+
 import dataclasses
+import functools
 import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,15 +20,11 @@ USAGE = "Usage: multi-gpu-train [flags]\n\nTrains a model and reports images per
 _ADDRESS = re.compile(
     r"(?:(?P<user>\w[\w.-]*)@)?(?P<host>\w[\w.-]*|\[[0-9a-fA-F:]+\]):(?P<port>\d{1,5})", re.ASCII
 )
-_PATHS = ("data_dir", "checkpoint_dir", "log_dir", "json", "ssh_config")
+_HELP_FLAGS = ("help", "helpshort", "helpfull", "h")
 
 
 class UsageError(Exception):
     """The flags are wrong."""
-
-
-class HelpRequested(Exception):
-    """--help was given. The message is the text to show."""
 
 
 class Address(NamedTuple):
@@ -41,149 +40,8 @@ class Address(NamedTuple):
         return f"{self.user}@{self.endpoint}" if self.user else self.endpoint
 
 
-@dataclass(frozen=True)
-class Settings:
-    model: str
-    batch_size: int
-    buffer_size: int
-    display_every: int
-    epochs: int | None  # None: as many as `steps` takes
-    steps: int | None
-    num_gpus: int
-    first_gpu: int
-    train_mode: str
-    distribution_strategy: str
-    workers: tuple[Address, ...]
-    w_type: str
-    w_index: int
-    setup_cluster: bool
-    verbose: int
-    data_dir: Path | None
-    synthetic: bool
-    shards: int | None
-    seed: int
-    threads: int | None
-    variables_on: str | None
-    checkpoint_dir: Path | None
-    checkpoint_every: int
-    log_dir: Path | None
-    json: Path | None
-    timeout: float
-    ssh_config: Path | None
-    remote_python: str
-
-    def as_json(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        values["workers"] = [str(address) for address in self.workers]
-        return {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
-
-    def as_flags(self) -> list[str]:
-        """Flags that give these settings in any working directory."""
-        values = self.as_json() | {"workers": ",".join(map(str, self.workers)) or None}
-        return [f"--{name}={value}" for name, value in values.items() if value is not None]
-
-    def tf_config(self) -> str:
-        cluster = {"worker": [address.endpoint for address in self.workers]}
-        return json.dumps({"cluster": cluster, "task": {"type": "worker", "index": self.w_index}})
-
-
-def _define_flags() -> flags.FlagValues:
-    # absl's global flags cannot be used, because its logging already defines --log_dir.
-    values = flags.FlagValues()
-
-    def number(name: str, default: int | None, least: int, text: str) -> None:
-        flags.DEFINE_integer(name, default, text, least, 10**9, flag_values=values)
-
-    def choice(name: str, default: str | None, choices: list[str], text: str) -> None:
-        flags.DEFINE_enum(name, default, choices, text, flag_values=values, case_sensitive=False)
-
-    def string(name: str, default: str | None, text: str) -> None:
-        flags.DEFINE_string(name, default, text, flag_values=values)
-
-    def switch(name: str, default: bool, text: str) -> None:
-        flags.DEFINE_boolean(name, default, text, flag_values=values)
-
-    choice("model", "resnet56", ["resnet56", "mnist_cnn", "gru"], "The model to train.")
-    number("batch_size", 128, 1, "Images in a step, over all devices and workers.")
-    number("buffer_size", 50000, 1, "Size of the shuffle buffer, and of a synthetic epoch.")
-    number("display_every", 20, 1, "Steps between lines of output and TensorBoard points.")
-    number("epochs", 1, 1, "Passes over the data.")
-    number("steps", None, 1, "Stop after this many steps in all. Alone, it overrides --epochs.")
-    number("num_gpus", 1, 0, "GPUs on each worker. 0 trains on the CPU.")
-    number("first_gpu", 0, 0, "Index of the first GPU to use.")
-    choice("train_mode", "fit", ["fit", "loop"], "Keras's fit, or a plain loop over the steps.")
-    choice(
-        "distribution_strategy",
-        "OneDevice",
-        ["OneDevice", "Mirrored", "MultiWorker"],
-        "Becomes Mirrored when --num_gpus is above 1, and MultiWorker with several workers.",
-    )
-    string("workers", None, "The workers, as [user@]host:port,... The first is the chief.")
-    choice("w_type", "worker", ["worker", "chief"], "This process's task type.")
-    number("w_index", 0, 0, "This process's place in --workers. 0 is the chief.")
-    switch("setup_cluster", True, "Let the chief start the other workers.")
-    number("verbose", 0, 0, "1 shows the settings and TensorFlow's own messages.")
-    string("data_dir", None, "Where CIFAR-10 or MNIST is.")
-    switch("synthetic", False, "Train on random images, to measure throughput only.")
-    number("shards", None, 1, "Fixed shards: the same bits on any device or worker count.")
-    number("seed", 0, 0, "Seed of the weights, the data order and dropout.")
-    number("threads", None, 1, "CPU threads of each worker. Default: one a core.")
-    choice("variables_on", None, ["cpu", "all"], "Keep the weights on the host, or spread them.")
-    string("checkpoint_dir", None, "Write checkpoints here, and resume from them.")
-    number("checkpoint_every", 100, 1, "Steps between checkpoints. Epochs end with one too.")
-    string("log_dir", None, "Write TensorBoard summaries here.")
-    string("json", None, "Write the settings and results to this file.")
-    string("timeout", None, "Seconds in which a lost worker ends the run. Default: 120.")
-    string("ssh_config", None, "A configuration file for ssh, in place of ~/.ssh/config.")
-    string("remote_python", None, "Python on the remote workers. Default: this one's path.")
-    for name in ("help", "helpshort", "helpfull", "h"):
-        switch(name, False, "Show this help.")
-    return values
-
-
-def parse(arguments: Sequence[str]) -> Settings:
-    values = _define_flags()
-    values.set_gnu_getopt()
-    try:
-        extra = values(["multi-gpu-train", *_spell_out_verbose(arguments)])[1:]
-    except flags.Error as error:
-        raise UsageError(str(error)) from None
-    if values.help or values.helpshort or values.helpfull or values.h:
-        raise HelpRequested(USAGE + values.get_help(include_special_flags=values.helpfull))
-    if extra:
-        raise UsageError(f"Unexpected argument {extra[0]!r}. A switch takes --name or --noname.")
-
-    names = [field.name for field in dataclasses.fields(Settings)]
-    found: dict[str, Any] = {name: values[name].value for name in names}
-    for name in _PATHS:
-        found[name] = Path(found[name]).expanduser().absolute() if found[name] else None
-    if values.steps and not values["epochs"].present:
-        found["epochs"] = None
-    found["workers"] = _parse_workers(values.workers or "")
-    found["distribution_strategy"] = _choose_strategy(values)
-    found["timeout"] = _parse_timeout(
-        values.timeout or os.environ.get("MULTI_GPU_TIMEOUT") or "120s"
-    )
-    found["remote_python"] = values.remote_python or sys.executable
-    settings = Settings(**found)
-    _check(settings)
-    return settings
-
-
-def _spell_out_verbose(arguments: Sequence[str]) -> list[str]:
-    """--verbose is a level, but people also write it as a switch."""
-    spelled = []
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        name = argument.lstrip("-").lower() if argument.startswith("-") else ""
-        if name == "verbose=true" or (name == "verbose" and not following.isdecimal()):
-            argument = "--verbose=1"
-        elif name in ("noverbose", "verbose=false"):
-            argument = "--verbose=0"
-        spelled.append(argument)
-    return spelled
-
-
 def _parse_timeout(text: str) -> float:
+    text = text or os.environ.get("MULTI_GPU_TIMEOUT") or "120s"
     seconds = pytimeparse2.parse(text)
     if not (isinstance(seconds, int | float) and 0 < seconds < 1e6):
         raise UsageError(
@@ -203,6 +61,133 @@ def _parse_workers(text: str) -> tuple[Address, ...]:
             raise UsageError(f"--workers lists {address.endpoint} twice.")
         workers.append(address)
     return tuple(workers)
+
+
+def _parse_path(text: str) -> Path | None:
+    return Path(text).expanduser().absolute() if text else None
+
+
+def _flag(
+    define: Callable[..., Any], default: Any, text: str, convert: Any = None, **options: Any
+) -> Any:
+    """A field of Settings. `define` adds its flag, and `convert` turns that into its value."""
+    define = functools.partial(define, default=default, help=text, **options)
+    return dataclasses.field(metadata={"define": define, "convert": convert})
+
+
+def _choice(default: str | None, choices: list[str], text: str) -> Any:
+    return _flag(flags.DEFINE_enum, default, text, enum_values=choices, case_sensitive=False)
+
+
+_number = functools.partial(_flag, flags.DEFINE_integer, lower_bound=0, upper_bound=10**9)
+_positive = functools.partial(_number, lower_bound=1)
+_switch = functools.partial(_flag, flags.DEFINE_boolean)
+_string = functools.partial(_flag, flags.DEFINE_string, None)
+_path = functools.partial(_string, convert=_parse_path)
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = _choice("resnet56", ["resnet56", "mnist_cnn", "gru"], "The model to train.")
+    batch_size: int = _positive(128, "Images in a step, over all devices and workers.")
+    buffer_size: int = _positive(50000, "Size of the shuffle buffer, and of a synthetic epoch.")
+    display_every: int = _positive(20, "Steps between lines of output and TensorBoard points.")
+    epochs: int | None = _positive(1, "Passes over the data.")  # None: as many as `steps` takes
+    steps: int | None = _positive(
+        None, "Stop after this many steps in all. Alone, it overrides --epochs."
+    )
+    num_gpus: int = _number(1, "GPUs on each worker. 0 trains on the CPU.")
+    first_gpu: int = _number(0, "Index of the first GPU to use.")
+    train_mode: str = _choice("fit", ["fit", "loop"], "Keras's fit, or a plain loop of steps.")
+    distribution_strategy: str = _choice(
+        "OneDevice",
+        ["OneDevice", "Mirrored", "MultiWorker"],
+        "Becomes Mirrored when --num_gpus is above 1, and MultiWorker with several workers.",
+    )
+    workers: tuple[Address, ...] = _string(
+        "The workers, as [user@]host:port,... The first is the chief.", _parse_workers
+    )
+    w_type: str = _choice("worker", ["worker", "chief"], "This process's task type.")
+    w_index: int = _number(0, "This process's place in --workers. 0 is the chief.")
+    setup_cluster: bool = _switch(True, "Let the chief start the other workers.")
+    verbose: int = _number(0, "1 shows the settings and TensorFlow's own messages.")
+    data_dir: Path | None = _path("Where CIFAR-10 or MNIST is.")
+    synthetic: bool = _switch(False, "Train on random images, to measure throughput only.")
+    shards: int | None = _positive(
+        None, "Fixed shards: the same bits on any device or worker count."
+    )
+    seed: int = _number(0, "Seed of the weights, the data order and dropout.")
+    threads: int | None = _positive(None, "CPU threads of each worker. Default: one a core.")
+    variables_on: str | None = _choice(
+        None, ["cpu", "all"], "Keep the weights on the host, or spread them."
+    )
+    checkpoint_dir: Path | None = _path("Write checkpoints here, and resume from them.")
+    checkpoint_every: int = _positive(100, "Steps between checkpoints. Epochs end with one too.")
+    log_dir: Path | None = _path("Write TensorBoard summaries here.")
+    json: Path | None = _path("Write the settings and results to this file.")
+    timeout: float = _string(
+        "Seconds in which a lost worker ends the run. Default: 120.", _parse_timeout
+    )
+    ssh_config: Path | None = _path("A configuration file for ssh, in place of ~/.ssh/config.")
+    remote_python: str = _string("Python on the remote workers. Default: this one's path.")
+
+    def as_json(self) -> dict[str, Any]:
+        values = vars(self) | {"workers": [str(address) for address in self.workers]}
+        return {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
+
+    def as_flags(self) -> list[str]:
+        """Flags that give these settings in any working directory."""
+        values = self.as_json() | {"workers": ",".join(map(str, self.workers)) or None}
+        return [f"--{name}={value}" for name, value in values.items() if value is not None]
+
+    def tf_config(self) -> str:
+        cluster = {"worker": [address.endpoint for address in self.workers]}
+        return json.dumps({"cluster": cluster, "task": {"type": "worker", "index": self.w_index}})
+
+
+def parse(arguments: Sequence[str]) -> Settings:
+    """Raises a UsageError for bad flags. With --help, it prints the help and exits."""
+    # absl's global flags cannot be used, because its logging already defines --log_dir.
+    values = flags.FlagValues()
+    for field in dataclasses.fields(Settings):
+        field.metadata["define"](field.name, flag_values=values)
+    for name in _HELP_FLAGS:
+        flags.DEFINE_boolean(name, False, "Show this help.", flag_values=values)
+    values.set_gnu_getopt()
+    try:
+        extra = values(["multi-gpu-train", *_spell_out_verbose(arguments)])[1:]
+    except flags.Error as error:
+        raise UsageError(str(error)) from None
+    if any(values[name].value for name in _HELP_FLAGS):
+        print(USAGE + values.get_help(include_special_flags=values.helpfull))
+        sys.exit(0)
+    if extra:
+        raise UsageError(f"Unexpected argument {extra[0]!r}. A switch takes --name or --noname.")
+
+    found: dict[str, Any] = {}
+    for field in dataclasses.fields(Settings):
+        value, convert = values[field.name].value, field.metadata["convert"]
+        found[field.name] = convert(value or "") if convert else value
+    if values.steps and not values["epochs"].present:
+        found["epochs"] = None
+    found["distribution_strategy"] = _choose_strategy(values)
+    found["remote_python"] = values.remote_python or sys.executable
+    settings = Settings(**found)
+    _check(settings)
+    return settings
+
+
+def _spell_out_verbose(arguments: Sequence[str]) -> list[str]:
+    """--verbose is a level, but people also write it as a switch."""
+    spelled = []
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        name = argument.lstrip("-").lower() if argument.startswith("-") else ""
+        if name == "verbose=true" or (name == "verbose" and not following.isdecimal()):
+            argument = "--verbose=1"
+        elif name in ("noverbose", "verbose=false"):
+            argument = "--verbose=0"
+        spelled.append(argument)
+    return spelled
 
 
 def _choose_strategy(values: flags.FlagValues) -> str:

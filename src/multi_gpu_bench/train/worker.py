@@ -5,7 +5,6 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -47,7 +46,6 @@ def train(settings: Settings) -> None:
     if expected_slurm and not cluster:
         strategy = strategy_of_one_worker(settings.num_gpus)
         settings = dataclasses.replace(settings, distribution_strategy=strategy)
-    say = _printer(multi_gpu.is_chief())
     _check_devices(settings, workers)
     if multi_gpu.is_chief():
         report.prepare_outputs(settings)
@@ -56,29 +54,24 @@ def train(settings: Settings) -> None:
         shared = _describe(data, _CLUSTER_SETTINGS) | {"resume": bool(settings.checkpoint_dir)}
         cluster.agree("the settings", {key: str(value) for key, value in shared.items()})
     if settings.verbose:
-        say(json.dumps(settings.as_json(), indent=2))
-    say(report.heading(settings, data.name, workers))
+        report.say(json.dumps(settings.as_json(), indent=2))
+    report.say(report.heading(settings, data.name, workers))
 
     model = build_model(settings)
     keep_random_state_in_variables(model)  # Checkpoints then do not change the dropout.
     parallel = multi_gpu.to_multi_gpu(
         model, max(settings.num_gpus, 1), settings.shards, settings.variables_on
     )
-    progress, start = _run(parallel, data, say)
-    results = report.results(settings, data.name, workers, progress, start.step)
+    results = report.describe_run(settings, data.name, workers) | _run(parallel, data)
     results["weights_sha256"] = multi_gpu.weights_sha256(parallel)
     results |= _evaluate(parallel, data)
     if cluster:
         cluster.agree("the final weights", {"SHA-256": results["weights_sha256"]})
     if multi_gpu.is_chief():
-        say(report.closing(results))
+        report.say(report.closing(results))
         report.write_json(settings.json, results)
     else:
-        print(f"Finished at step {progress.step}.", flush=True)
-
-
-def _printer(is_chief: bool) -> Callable[[str], None]:
-    return lambda line: print(line, flush=True) if is_chief else None
+        print(f"Finished at step {results['steps']}.", flush=True)
 
 
 def _set_up_devices(settings: Settings) -> None:
@@ -114,13 +107,12 @@ def _describe(data: Data, names: tuple[str, ...]) -> dict[str, Any]:
     return described | {"the data": f"{data.name} {data.sha256()[:16]}"}
 
 
-def _run(
-    parallel: keras.Model, data: Data, say: Callable[[str], None]
-) -> tuple[Progress, Position]:
+def _run(parallel: keras.Model, data: Data) -> dict[str, Any]:
+    """Trains, and returns the figures for the report."""
     settings, steps_per_epoch = data.settings, data.steps_per_epoch
     limits = (settings.steps, settings.epochs and settings.epochs * steps_per_epoch)
     last_step = min(limit for limit in limits if limit)
-    progress = Progress(data.rows_in_step, last_step, settings.display_every, say)
+    progress = Progress(data.rows_in_step, last_step, settings.display_every)
     callbacks: list[keras.callbacks.Callback] = [progress]
     if settings.log_dir:
         callbacks.append(DeviceTensorBoard(settings.log_dir, settings.display_every))
@@ -148,7 +140,8 @@ def _run(
     else:
         callbacks = callbacks_for_this_worker(callbacks)
         PlainLoop(parallel, batches, epochs, steps_per_epoch, callbacks).run()
-    return progress, start
+    reached = {"steps": progress.step, "loss": progress.loss, "accuracy": progress.accuracy}
+    return reached | {"resumed_from_step": start.step} | progress.speed()
 
 
 def _evaluate(parallel: keras.Model, data: Data) -> dict[str, float | None]:

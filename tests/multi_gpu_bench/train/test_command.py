@@ -58,6 +58,15 @@ def test_resume_after_a_kill_in_another_mode_on_other_workers(tmp_path, referenc
 
 
 @slow
+def test_the_loop_resumes_after_an_epoch_and_within_one(tmp_path, reference):
+    flags = (*SMALL, "--train_mode=loop", "--checkpoint_dir=state")
+    runs = [train(tmp_path, *flags, f"--steps={steps}")[0] for steps in (6, 8, 9)]
+    assert [run["resumed_from_step"] for run in runs] == [0, 6, 8]
+    for name in ("weights_sha256", "loss", "accuracy"):
+        assert runs[-1][name] == reference[0][name]
+
+
+@slow
 def test_the_gru_resumes_with_its_state(tmp_path):
     flags = ("--model=gru", "--batch_size=7", "--shards=4")
     unbroken, _ = train(tmp_path, *flags, "--steps=5", devices=4)

@@ -80,7 +80,9 @@ def test_bad_flags_are_named(flags, message, capsys):
 
 @pytest.mark.parametrize("flag", ["--help", "--helpfull", "-h"])
 def test_help_lists_every_flag(flag, capsys):
-    assert main([flag]) == 0
+    with pytest.raises(SystemExit) as ended:
+        main([flag])
+    assert ended.value.code == 0
     text = capsys.readouterr().out.replace("[no]", "")
     assert [f.name for f in dataclasses.fields(Settings) if f"--{f.name}:" not in text] == []
 
