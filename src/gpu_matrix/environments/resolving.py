@@ -1,10 +1,8 @@
 """From a user's requirements to an exact environment, and from one environment to the next."""
 
 import re
-import zipfile
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from email import message_from_bytes
 from pathlib import Path
 
 from packaging.version import Version
@@ -112,7 +110,7 @@ def _still_requested(old: Resolved, new: Wanted) -> dict[str, Line]:
     """
     requested = dict(old.requested)
     for name in old.projects.keys() - new.named.keys():
-        for needed in dependencies(old.pins[name]):
+        for needed in wheels.dependencies(old.pins[name].requirement):
             requested.setdefault(family(needed.name), replace(needed, origin=str(requested[name])))
     kept = {}
     for name, line in requested.items():
@@ -120,13 +118,6 @@ def _still_requested(old: Resolved, new: Wanted) -> dict[str, Line]:
             place = Line(pin.requirement).rest if pin.is_direct else ""
             kept[name] = replace(line.asking_for(pin.name, line.extras, place), hashes=())
     return kept
-
-
-def dependencies(pin: Pin) -> Iterator[Line]:
-    """What a package in the cache of wheels asks for."""
-    with zipfile.ZipFile(str(wheels.find(pin.hashes))) as wheel:
-        file = min((each for each in wheel.namelist() if each.endswith("-info/METADATA")), key=len)
-        return map(Line, message_from_bytes(wheel.read(file)).get_all("Requires-Dist", []))
 
 
 def _solve_over(old: Resolved, new: Wanted, kept: Mapping[str, Line]) -> dict[str, Package]:

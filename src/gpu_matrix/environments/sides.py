@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from gpu_matrix.environments import project, pythons, resolving, sources
+from gpu_matrix.environments import project, pythons, resolving, sources, wheels
 from gpu_matrix.environments.builds import family
 from gpu_matrix.environments.commits import Tree
 from gpu_matrix.environments.requirements import Line
@@ -120,8 +120,8 @@ def _have(given: Sequence[str], python: str, cuda: bool, needs: Needs, tree: Tre
         resolved = resolving.resolve(wanted)
     if missing := [text for each in read for text in each.unavailable]:
         notes.append(f"Left out or replaced, as the index lacks them: {_listed(missing)}.")
-    of_projects = (resolving.dependencies(resolved.pins[name]) for name in resolved.projects)
-    asked = [*wanted.lines, *(line for lines in of_projects for line in lines)]
+    projects = (resolved.pins[name].requirement for name in resolved.projects)
+    asked = [*wanted.lines, *(line for each in projects for line in wheels.dependencies(each))]
     for name in ("tensorflow", "keras"):
         if not any(family(each.name) == name and re.match("[^;]", each.rest) for each in asked):
             notes.append(

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from gpu_matrix.environments import installers
+from gpu_matrix.environments import installers, wheels
 from gpu_matrix.environments.indexes import Indexes
 from gpu_matrix.environments.requirements import Line
-from gpu_matrix.environments.wheels import GLIBC_MINOR
 from gpu_matrix.errors import BuildError, GpuMatrixError, InputError
 
 Package = dict[str, Any]  # An entry of [[packages]] in the standard pylock.toml format.
@@ -34,7 +33,7 @@ def compile_arguments(python: str, machine: str = platform.machine()) -> list[st
     return [
         *("pip", "compile", "--quiet", "--no-header", "--no-python-downloads"),
         *("--python-version", python, "--python", sys.executable),
-        f"--python-platform={machine}-manylinux_2_{GLIBC_MINOR}",
+        f"--python-platform={machine}-manylinux_2_{wheels.GLIBC_MINOR}",
     ]
 
 
@@ -67,22 +66,23 @@ class Problem:
         if self.indexes.values("--prefer-binary"):  # uv does not have this option.
             with suppress(BuildError):
                 return self._run("--only-binary=:all:")
-        try:
-            return self._run()
-        except BuildError as error:
-            if "conflicting URLs" not in str(error):
-                raise
-            # A package depends on a URL that a line has named too, and that is now a cached wheel.
-            return self._run(overrides=[each.text for each in self.lines if "@" in each.rest])
+        return self._run()
 
-    def _run(self, *flags: str, overrides: Sequence[str] = ()) -> dict[str, Package]:
+    def _overrides(self) -> list[str]:
+        """Where a package depends on a path or a URL, the wheel that was cached for it counts."""
+        cached = [line for line in self.lines if line.rest.startswith("@")]
+        needs = (each for line in cached for each in wheels.dependencies(line.text))
+        by_location = {each.name for each in needs if wheels.names_a_location(each)}
+        return [line.text for line in cached if line.name in by_location]
+
+    def _run(self, *flags: str) -> dict[str, Package]:
         lines = [line for line in self.lines if line.name not in self.excluded]
         wanted = [line.text for line in lines if not line.constrains]
         earlier = ", ".join(f'{{name="{n}", version="{v}"}}' for n, v in self.preferred.items())
         files = {
             "requirements": [*self.indexes.as_text(), *wanted],
             "constraints": [line.text for line in lines if line.constrains],
-            "overrides": overrides,
+            "overrides": self._overrides(),
             "excludes": self.excluded,
             # uv starts from the versions in its output file.
             "pylock.toml": ['lock-version="1.0"', 'created-by="uv"', f"packages=[{earlier}]"],

@@ -1,10 +1,10 @@
 """What one side asks for, once later arguments have replaced what earlier ones name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpu_matrix.environments import builds, wheels
+from gpu_matrix.environments import builds, pythons, wheels
 from gpu_matrix.environments.builds import family
 from gpu_matrix.environments.indexes import Indexes
 from gpu_matrix.environments.releases import DEFAULT_PYTHON
@@ -54,23 +54,41 @@ def gather(
         is_replaced = family(line.name) in named and not line.constrains
         return not (is_replaced or line.name in (*left_out, OWN_PACKAGE))
 
+    def add(typed: Line, usable: list[Line]) -> None:
+        is_a_location = wheels.names_a_location(typed)
+        found = wheels.fetch(typed, python, indexes) if is_a_location else (typed, None)
+        if found is None or not is_needed(found[0]):  # A path's name is known only now.
+            return
+        usable.append(line := builds.for_this_host(found[0], indexes))
+        if found[1] and not line.constrains:
+            projects[family(line.name)] = found[1]
+            editable.update([family(line.name)] if typed.option else [])
+
     for source in reversed(sources):
         _check_hashes(source)
-        usable = []
+        usable: list[Line] = []
         for typed in (each for each in source if not _is_an_option(each) and is_needed(each)):
-            is_a_location = wheels.names_a_location(typed)
-            found = wheels.fetch(typed, python, indexes) if is_a_location else (typed, None)
-            if found is None or not is_needed(found[0]):  # A path's name is known only now.
-                continue
-            usable.append(line := builds.for_this_host(found[0], indexes))
-            if found[1] and not line.constrains:
-                projects[family(line.name)] = found[1]
-                editable |= {family(line.name)} if typed.option else set()
+            add(typed, usable)
+        for line in usable:  # It grows, so that the dependencies of dependencies count too.
+            for needed in filter(is_needed, _locations_needed_by(line, python)):
+                if not any(each.name == needed.name and "@" in each.rest for each in usable):
+                    add(needed, usable)
         alone = Problem(usable, indexes, python, flags=["--no-deps"]).solve()
         named |= _by_usual_name([line for line in usable if line.name in alone])
         newest |= {name: each["version"] for name, each in alone.items() if "version" in each}
         lines[:0] = usable
     return Wanted(lines, python, cuda, indexes, own, named, newest, projects, editable, left_out)
+
+
+def _locations_needed_by(line: Line, python: str) -> Iterator[Line]:
+    """The paths and URLs that a cached wheel depends on. uv would build a folder in place."""
+    if line.constrains or not line.rest.startswith("@"):
+        return
+    markers = [pythons.marker_values(python) | {"extra": each} for each in ("", *line.extras)]
+    for needed in filter(wheels.names_a_location, wheels.dependencies(line.text)):
+        if any(map(needed.applies_to, markers)):
+            origin = f"{needed.name}, which {line.name} depends on,"
+            yield Line(needed.text.partition(";")[0].strip(), origin)
 
 
 def _is_an_option(line: Line) -> bool:

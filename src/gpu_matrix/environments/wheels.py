@@ -16,6 +16,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from email import message_from_bytes
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
@@ -139,6 +140,13 @@ def fetch(line: Line, python: str, indexes: Indexes) -> tuple[Line, Path | None]
         raise LocationError(f"{line} cannot be installed. {error}", line) from None
     extras = named.extras | frozenset(re.findall(r"[\w.-]+", parts[2] or ""))
     return line.asking_for(name, extras, f"@ {wheel.as_uri()}"), folder
+
+
+def dependencies(requirement: str) -> list[Line]:
+    """What a wheel in the cache asks for, given as `name @ file:...`."""
+    with zipfile.ZipFile(str(local_path(requirement.partition("@")[2].strip()))) as wheel:
+        file = min((each for each in wheel.namelist() if each.endswith("-info/METADATA")), key=len)
+        return [*map(Line, message_from_bytes(wheel.read(file)).get_all("Requires-Dist", []))]
 
 
 def _without_sources(wheel: Path, folder: Path) -> Path:

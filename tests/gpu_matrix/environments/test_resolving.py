@@ -183,10 +183,17 @@ def test_a_package_may_depend_on_a_url(user):
         assert user.changes(new=new) == {"inner": (None, "1"), "outer": (None, "1")}
 
 
-def test_a_package_may_depend_on_a_folder(user):
-    inner = packages.project(Path("inner").resolve(), "inner")
-    outer = packages.wheel(Path("dist"), "outer", "1", [f"inner @ {inner.as_uri()}"])
-    assert user.changes(new=f"./{outer}") == {"inner": (None, "1.0"), "outer": (None, "1")}
+@pytest.mark.parametrize("line", ["./{outer}[more]", "./{outer}[more]\n-e ./inner"])
+@pytest.mark.parametrize("side", ["old", "new"])
+def test_folders_that_a_package_depends_on_are_installed_and_left_as_they_are(user, side, line):
+    core = packages.project(Path("core").resolve(), "core")
+    inner = packages.project(Path("inner").resolve(), "inner", [f"core @ {core.as_uri()}"])
+    needs = [f"inner @ {inner.as_uri()} ; extra == 'more'", "gone @ file:///gone ; extra == 'no'"]
+    line = line.format(outer=packages.wheel(Path("dist"), "outer", "1", needs))
+    before = [sorted(folder.iterdir()) for folder in (core, inner)]
+    found = user.sides(f"{OLD}{line}", "numpy") if side == "old" else user.sides(new=line)
+    assert [found.new.version(name) for name in ("outer", "inner", "core")] == ["1", "1.0", "1.0"]
+    assert [sorted(folder.iterdir()) for folder in (core, inner)] == before
 
 
 def test_bisection_can_lay_any_new_pin_over_the_old_side(user):
