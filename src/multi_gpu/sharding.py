@@ -1,5 +1,6 @@
 """Which rows of a batch go to which worker and device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -44,6 +45,8 @@ class Sharding:
     """Whether all workers use the chief's batch where their own differs from it."""
     rounds_as_if_open: bool = False
     """Whether a graph that knows a size must round as one in which the size is `None` does."""
+    on_graph: Callable[[], None] | None = None
+    """What `placement` calls at the end of each divided graph, while that is being traced."""
 
     @property
     def rank(self) -> int:

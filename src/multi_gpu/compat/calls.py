@@ -1,7 +1,6 @@
 """What Keras passes beside a call's arguments and results, and how `fit` drives a step."""
 
 import contextvars
-import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from multi_gpu.compat.models import KERAS_3, all_layers, keras
-from multi_gpu.compat.types import (
-    Batches,
-)
+from multi_gpu.compat.models import KERAS_3, all_layers, keras, keras_module
+from multi_gpu.compat.types import Batches
 
 # Keras 3 traces steps without AutoGraph; Keras 2 layers rely on it.
 STEPS_USE_AUTOGRAPH = not KERAS_3
@@ -59,13 +56,14 @@ def _added_losses(layer: keras.layers.Layer) -> list[tf.Tensor]:
     return layer._losses if KERAS_3 else layer._eager_losses
 
 
+def thread_settings() -> dict[str, Any]:
+    """Keras 3's global seed and settings, of which each thread has its own."""
+    return vars(keras_module("backend.common.global_state").GLOBAL_STATE_TRACKER) if KERAS_3 else {}
+
+
 def is_managed_call() -> bool:
     """Whether Keras is only inferring shapes, or has swapped the variables for other values."""
-    if not KERAS_3:
-        return False
-    from keras.src.backend.common.stateless_scope import in_stateless_scope
-
-    return bool(in_stateless_scope())
+    return KERAS_3 and keras_module("backend.common.stateless_scope").in_stateless_scope()
 
 
 def is_exporting() -> bool:
@@ -77,13 +75,10 @@ def is_exporting() -> bool:
 
 
 def _enclosing_call() -> Any:
-    if not KERAS_3:
-        layer_utils = importlib.import_module(f"{keras.__name__}.src.engine.base_layer_utils")
-        context = layer_utils.call_context()
-        return context if context.in_call else None
-    from keras.src.backend.common.global_state import get_global_attribute
-
-    return get_global_attribute("current_call_ctx")
+    if KERAS_3:
+        return thread_settings().get("current_call_ctx")
+    context = keras_module("engine.base_layer_utils").call_context()
+    return context if context.in_call else None
 
 
 def is_inside_a_layer() -> bool:
@@ -101,22 +96,14 @@ def run_outside_tapes(work: Callable[[], Any]) -> Any:
     Tapes belong to a thread, so `work` runs in another. Keras 3's global seed and settings belong
     to a thread too, so they are copied there and back.
     """
-
-    def settings() -> dict[str, Any]:
-        if not KERAS_3:
-            return {}
-        from keras.src.backend.common import global_state
-
-        return vars(global_state.GLOBAL_STATE_TRACKER)
-
-    ours = settings()
+    ours = thread_settings()
 
     def run() -> Any:
-        settings().update(ours)
+        thread_settings().update(ours)
         try:
             return work()
         finally:
-            ours.update(settings())
+            ours.update(thread_settings())
 
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(contextvars.copy_context().run, run).result()

@@ -9,18 +9,13 @@ from collections.abc import Callable
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+start_tensorflow: Callable[[], None] = context.ensure_initialized
+global_seed: Callable[[], int | None] = context.global_seed
+"""The seed given to `tf.random.set_seed`, if any."""
+
 
 def tensorflow_has_started() -> bool:
     return context.context()._context_handle is not None
-
-
-def start_tensorflow() -> None:
-    context.ensure_initialized()
-
-
-def global_seed() -> int | None:
-    """The seed given to `tf.random.set_seed`, if any."""
-    return context.global_seed()
 
 
 class _LateServerDef:

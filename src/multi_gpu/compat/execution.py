@@ -71,7 +71,7 @@ def empty_variable_like(handle: tf.Tensor) -> tf.Tensor:
 
 
 def run_op(name: str, inputs: Sequence[tf.Tensor], attributes: Sequence[Any], count: int) -> Any:
-    """Run an op again from what an op callback was told. An attribute of None has its default."""
+    """Runs an op at once. In `attributes`, names and values alternate, and None is the default."""
     pairs = zip(attributes[::2], attributes[1::2], strict=True)
     given = tuple(part for pair in pairs if pair[1] is not None for part in pair)
     return execute.quick_execute(name, count, list(inputs), given, context.context()) or ()
@@ -104,12 +104,17 @@ def is_tracing() -> bool:
     return any(graph.building_function for graph in ops._default_graph_stack.stack)
 
 
+def from_inside_out(graph: tf.Graph | None) -> Iterator[tf.Graph]:
+    """A graph, and then each graph around it."""
+    while graph is not None:
+        yield graph
+        graph = getattr(graph, "outer_graph", None)
+
+
 def enclosing_graphs() -> Iterator[tf.Graph]:
     """The graph that is being traced, and then those of the functions around it."""
-    graph = tf.compat.v1.get_default_graph()
-    while isinstance(graph, func_graph.FuncGraph):
-        yield graph
-        graph = graph.outer_graph
+    around = from_inside_out(tf.compat.v1.get_default_graph())
+    return (graph for graph in around if isinstance(graph, FuncGraph))
 
 
 def is_control_flow(graph: tf.Graph) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,19 +11,18 @@ import tensorflow as tf
 from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.framework.auto_control_deps import LEGACY_RANDOM_OPS
 
+from multi_gpu.compat.execution import op_types
+from multi_gpu.compat.keras_loops import epoch_generator
 from multi_gpu.compat.models import KERAS_3, all_layers, keras
 from multi_gpu.compat.signatures import SkippedShapes
 from multi_gpu.compat.step_functions import is_assigned
-from multi_gpu.compat.types import (
-    Nest,
-)
+from multi_gpu.compat.types import Nest
 
 
 def running_fit() -> "RunningFit":
     """The `fit` that has called the current callback."""
     source, kind = ("epoch_iterator", _Keras3Fit) if KERAS_3 else ("data_handler", _Keras2Fit)
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code is inspect.unwrap(keras.Model.fit).__code__ or (
             frame.f_code.co_name == "fit" and source in frame.f_locals
         ):
@@ -33,7 +33,6 @@ def running_fit() -> "RunningFit":
                     f"ExactResume cannot follow `fit` in this Keras, which lacks {error}. "
                     "Upgrade keras-multi-gpu, or use a Keras that it has been tested with."
                 ) from error
-        frame = frame.f_back
     raise RuntimeError("ExactResume works only as a callback of Keras's own Model.fit.")
 
 
@@ -42,7 +41,6 @@ class RunningFit:
 
     steps_per_execution: int
     example: Nest  # This is the last batch that was skipped, or else the spec of a batch.
-    _steps_method: str
 
     def __init__(self, arguments: dict[str, Any], source: Any) -> None:
         self.callbacks: keras.callbacks.CallbackList = arguments["callbacks"]
@@ -52,6 +50,7 @@ class RunningFit:
         self._model = arguments["self"]
         self._source = source
         self._arguments = dict(arguments)
+        _, self._steps_method = epoch_generator()
         # These attributes are needed only on resume, so check now that this Keras has them.
         for name in (self._steps_method, "catch_stop_iteration"):
             getattr(source, name)
@@ -114,8 +113,6 @@ class RunningFit:
 
 class _Keras3Fit(RunningFit):
     def __init__(self, arguments: dict[str, Any], source: Any) -> None:
-        is_recent = hasattr(source, "_enumerate_iterator")
-        self._steps_method = "_enumerate_iterator" if is_recent else "enumerate_epoch"
         super().__init__(arguments, source)
         self.steps_per_execution = source.steps_per_execution
         self.example = source._distributed_dataset.element_spec
@@ -169,8 +166,6 @@ class _ReadOnce(int):
 
 
 class _Keras2Fit(RunningFit):
-    _steps_method = "steps"
-
     def __init__(self, arguments: dict[str, Any], source: Any) -> None:
         super().__init__(arguments, source)
         self.steps_per_execution = int(source._steps_per_execution)
@@ -239,6 +234,4 @@ def written_variables(graph: tf.Graph) -> list[tf.Variable]:
 
 def unsaved_random_ops(graph: tf.Graph) -> list[str]:
     """The kinds of op in `graph` that draw from a state which no variable holds."""
-    definition = graph.as_graph_def()
-    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
-    return sorted({node.op for body in bodies for node in body} & LEGACY_RANDOM_OPS)
+    return sorted(op_types(graph) & LEGACY_RANDOM_OPS)

@@ -2,27 +2,27 @@
 
 import copy
 import hashlib
-from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.python.eager import context, execute, record
+from tensorflow.python.eager import context, record
 from tensorflow.python.framework import function as old_functions
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
 from tensorflow.python.grappler.item import Item
-from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
 from multi_gpu.compat.derivatives import keep_differentiable, pass_on_variables
+from multi_gpu.compat.execution import from_inside_out, is_stateful_op, run_op
 from multi_gpu.compat.types import (
     ConcreteFunction,
     FunctionDef,
     GraphDef,
     NodeDef,
     TensorProperties,
-    Weight,
 )
 
 # TensorFlow calls `tf.switch_case` stateless even if it draws random numbers, and so also any op
@@ -35,12 +35,15 @@ _STALE_ATTRS = ("_class", "_output_shapes", "_gradient_op_type", "_handle_shapes
 ARGUMENT_OP = "_Arg"
 TRANSFER_OPS = ("_Send", "_Recv")
 
+tape_is_recording: Callable[[], bool] = record.could_possibly_record
+unrecorded: Callable[[], AbstractContextManager[None]] = record.stop_recording
+"""A context in which no gradient tape sees the ops."""
+
 
 def is_stateful(op: tf.Operation) -> bool:
     if op.type not in _CALLED_STATELESS:
         return bool(op._is_stateful)
-    kinds = (op_def_registry.get(inner.op) for inner in definitions_within(op))
-    return any(kind is not None and kind.is_stateful for kind in kinds)
+    return any(is_stateful_op(inner.op) for inner in definitions_within(op))
 
 
 def ops_in_order(graph: tf.Graph) -> list[tf.Operation]:
@@ -62,10 +65,9 @@ def ops_in_order(graph: tf.Graph) -> list[tf.Operation]:
 
 
 def _function(graph: tf.Graph, name: str) -> Any:
-    while graph is not None:
-        if (function := graph._get_function(name)) is not None:
+    for each in from_inside_out(graph):
+        if (function := each._get_function(name)) is not None:
             return function
-        graph = getattr(graph, "outer_graph", None)
     raise LookupError(f"The traced graph calls {name}, which it does not define.")
 
 
@@ -75,9 +77,8 @@ def definition(graph: tf.Graph, name: str) -> FunctionDef:
 
 def definitions(graph: tf.Graph) -> Iterator[FunctionDef]:
     """All the functions that `graph` could call."""
-    while graph is not None:
-        yield from (function.cached_definition for function in graph._functions.values())
-        graph = getattr(graph, "outer_graph", None)
+    for each in from_inside_out(graph):
+        yield from (function.cached_definition for function in each._functions.values())
 
 
 def written_inputs(op: tf.Operation) -> list[int]:
@@ -89,22 +90,18 @@ def written_inputs(op: tf.Operation) -> list[int]:
     return [at for at, t in enumerate(op.inputs) if t.dtype == tf.resource and at not in read]
 
 
-def function_flags(op: tf.Operation, attr: str) -> set[str]:
-    """The boolean attributes that are set on a function that `op` calls."""
-    return _flags(definition(op.graph, op.get_attr(attr).name))
-
-
 def can_be_inlined(call: tf.Operation) -> bool:
-    return not function_flags(call, "f") & {"_XlaMustCompile", "_noinline"}
+    return not _flags(call.graph, call.get_attr("f").name) & {"_XlaMustCompile", "_noinline"}
 
 
 def is_compiled(call: tf.Operation) -> bool:
     """Whether the function has `jit_compile=True`."""
-    return "_XlaMustCompile" in function_flags(call, "f")
+    return "_XlaMustCompile" in _flags(call.graph, call.get_attr("f").name)
 
 
-def _flags(function: FunctionDef) -> set[str]:
-    return {name for name, value in function.attr.items() if value.b}
+def _flags(graph: tf.Graph, name: str) -> set[str]:
+    """The boolean attributes that are set on a function."""
+    return {key for key, value in definition(graph, name).attr.items() if value.b}
 
 
 def function_graph(op: tf.Operation, attr: str, shapes: Sequence[tf.TensorShape]) -> tf.Graph:
@@ -148,9 +145,8 @@ def definitions_within(
     while pending:
         yield (node := pending.pop())
         for name in _called_names(node) if through is None or node.op in through else ():
-            function = definition(op.graph, name)
-            if "_XlaMustCompile" not in _flags(function):
-                pending += function.node_def
+            if "_XlaMustCompile" not in _flags(op.graph, name):
+                pending += definition(op.graph, name).node_def
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], name: str) -> list[tf.Tensor]:
@@ -230,9 +226,7 @@ def evaluate(op: tf.Operation, operands: Sequence[Any]) -> list[Any] | None:
     with context.eager_mode(), tf.device("CPU:0"):
         inputs = [tf.constant(x, like.dtype) for x, like in zip(operands, op.inputs, strict=True)]
         try:
-            outputs = execute.execute(
-                op.type, len(op.outputs), inputs, tuple(attrs), context.context()
-            )
+            outputs = run_op(op.type, inputs, attrs, len(op.outputs))
         except tf.errors.OpError:  # The op may be in a branch that is never taken.
             return None
         return [np.asarray(output.numpy()) for output in outputs]
@@ -276,24 +270,6 @@ def stateless_blocks() -> Iterator[None]:
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
-
-
-def tape_is_recording() -> bool:
-    return bool(record.could_possibly_record())
-
-
-def second_derivatives_possible(tensors: Sequence[tf.Tensor], variables: Sequence[Weight]) -> bool:
-    """Whether nested tapes, or a persistent one, watch any of these."""
-    for variable in variables:
-        resource_variable_ops.variable_accessed(variable)
-    watched = [*tensors, *(variable.handle for variable in variables)]
-    kind = gradients_util.PossibleTapeGradientTypes(watched)
-    return bool(kind == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER)
-
-
-def unrecorded() -> Any:
-    """A context in which no gradient tape sees the ops."""
-    return record.stop_recording()
 
 
 def inferred_tensors(graph: GraphDef) -> dict[str, list[TensorProperties]]:

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.compat.types import (
-    FunctionDef,
-)
+from multi_gpu.compat.types import FunctionDef
 
 _API, _DEVICE = "api_implements", "api_preferred_device"
 # A forward function names its backward one, and the other way round.

@@ -10,10 +10,8 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.ops import stateful_random_ops
 
+from multi_gpu.compat.calls import thread_settings
 from multi_gpu.compat.models import KERAS_3, keras
-from multi_gpu.compat.types import (
-    Optimizer,
-)
 
 
 def layer_paths(model: keras.Model) -> dict[str, keras.layers.Layer]:
@@ -56,11 +54,6 @@ def unproxied(value: Any) -> Any:
     return value.__wrapped__ if is_proxy else value
 
 
-def is_tracking_container(value: Any) -> bool:
-    """Whether it is TensorFlow's stand-in for a list, which keeps its items in an attribute."""
-    return isinstance(value, list) and is_trackable(value)
-
-
 def refill(kind: Any, container: Any, contents: Iterable[Any]) -> None:
     """Replaces a container's contents through its built-in type, so that Keras tracks no change."""
     base: Any = OrderedDict if isinstance(container, OrderedDict) else kind
@@ -74,12 +67,7 @@ def refill(kind: Any, container: Any, contents: Iterable[Any]) -> None:
 
 def global_random_state() -> list[Any]:
     """The objects that hold the state of random draws without a seed."""
-    roots = [stateful_random_ops.global_generator]
-    if KERAS_3:
-        from keras.src.backend.common import global_state
-
-        roots.append(vars(global_state.GLOBAL_STATE_TRACKER))
-    return roots
+    return [stateful_random_ops.global_generator, thread_settings()]
 
 
 @contextlib.contextmanager
@@ -99,39 +87,6 @@ def tensorflow_seed(seed: int, *, eager: bool) -> Iterator[None]:
         yield
     finally:
         current._seed, current._rng, stateful_random_ops.global_generator = before
-
-
-def in_control_flow() -> bool:
-    """Whether ops now go into the body of a loop or a branch."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not None:
-        if getattr(graph, "is_control_flow_graph", False):
-            return True
-        graph = getattr(graph, "outer_graph", None)
-    return False
-
-
-def watch_gradients(optimizer: Optimizer, watcher: Any) -> None:
-    """Show `watcher` the (gradient, variable) pairs that this optimizer is given."""
-    if KERAS_3:
-        apply = optimizer.apply
-
-        def watched_apply(grads: Any, trainable_variables: Any = None) -> Any:
-            variables = trainable_variables or optimizer._trainable_variables
-            watcher(list(zip(grads, variables, strict=False)))
-            return apply(grads, trainable_variables)
-
-        optimizer.__dict__["apply"] = watched_apply
-        return
-
-    apply_gradients = optimizer.apply_gradients
-
-    def watched_apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-        pairs = list(grads_and_vars)
-        watcher(pairs)
-        return apply_gradients(pairs, *args, **kwargs)
-
-    optimizer.__dict__["apply_gradients"] = watched_apply_gradients
 
 
 def untraced_copy(function: Any) -> Any:

@@ -1,14 +1,14 @@
 """What it takes to watch `fit`, `evaluate` and `predict` one batch at a time."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 
-from multi_gpu.compat.models import KERAS_3, keras
+from multi_gpu.compat.models import KERAS_3, keras, keras_module
 from multi_gpu.compat.probing import APPLY_METHOD
 from multi_gpu.compat.types import Nest, NestSpec
 
@@ -78,9 +78,8 @@ def _stands_for_none(spec: Any) -> bool:
 def epoch_generator() -> tuple[type, str]:
     """The class and the name of the method that yields once for each step of an epoch."""
     if not KERAS_3:
-        adapters = importlib.import_module(f"{keras.__name__}.src.engine.data_adapter")
-        return adapters.DataHandler, "steps"
-    source = importlib.import_module("keras.src.backend.tensorflow.trainer").TFEpochIterator
+        return keras_module("engine.data_adapter").DataHandler, "steps"
+    source = keras_module("backend.tensorflow.trainer").TFEpochIterator
     is_recent = hasattr(source, "_enumerate_iterator")
     return source, "_enumerate_iterator" if is_recent else "enumerate_epoch"
 
@@ -127,12 +126,10 @@ def seed_sources() -> list[tuple[type, str]]:
     """The methods through which Keras's own random functions and layers get their seeds."""
     if KERAS_3:
         return [(keras.random.SeedGenerator, "next")]
-    generator = importlib.import_module(f"{keras.__name__}.src.backend").RandomGenerator
+    generator = keras_module("backend").RandomGenerator
     return [(generator, "make_legacy_seed"), (generator, "make_seed_for_stateless_op")]
 
 
 def eager_op_seed() -> tuple[type, str]:
     """The method that gives the seed of a random op that has none of its own, outside a graph."""
-    from tensorflow.python.eager import context
-
     return context.Context, "_internal_operation_seed"

@@ -1,5 +1,6 @@
 """Where Keras 2 and Keras 3 keep a model's state."""
 
+import importlib
 import sys
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
@@ -9,12 +10,7 @@ import tensorflow as tf
 from packaging.version import Version
 
 from multi_gpu.compat.graphs import eager_variable
-from multi_gpu.compat.types import (
-    Layer,
-    Nest,
-    Optimizer,
-    Weight,
-)
+from multi_gpu.compat.types import Layer, Nest, Optimizer, Weight
 from multi_gpu.devices import local_name
 
 # Reading a class from `tf.keras` makes TensorFlow load the Keras that TF_USE_LEGACY_KERAS selects.
@@ -29,6 +25,11 @@ TENSORFLOW_SERIES = Version(tf.__version__).release[:2]
 KERAS_SERIES = Version(keras.__version__).release[:2] if KERAS_3 else TENSORFLOW_SERIES
 FRAMEWORKS = {"keras", "tf_keras", "tensorflow", "numpy", "multi_gpu", *sys.stdlib_module_names}
 """The packages whose code and objects are not the user's."""
+
+
+def keras_module(name: str) -> Any:
+    """A private module of the Keras in use, such as `engine.data_adapter`."""
+    return importlib.import_module(f"{keras.__name__}.src.{name}")
 
 
 def backing_variable(variable: Weight) -> tf.Variable:
@@ -164,22 +165,6 @@ def optimizer_variables(model: keras.Model) -> dict[str, tf.Variable]:
     return variables_of_optimizers(optimizers(model))
 
 
-def slot_variables(optimizer: Optimizer, weight: Weight) -> list[tf.Variable]:
-    """What an optimizer keeps for one weight, such as its momentum."""
-    slots = []
-    owners: set[Optimizer] = {optimizer, getattr(optimizer, "inner_optimizer", optimizer)}
-    for owner in owners:
-        if hasattr(owner, "_slots"):  # Only Keras 2's legacy optimizers have this.
-            slots += owner._slots.get(backing_variable(weight)._unique_id, {}).values()
-            continue
-        indices = getattr(owner, "_trainable_variables_indices" if KERAS_3 else "_index_dict", {})
-        if (index := indices.get(owner._var_key(weight)) if indices else None) is not None:
-            lists = (v for v in vars(owner).values() if isinstance(v, list))
-            slots += [each[index] for each in lists if len(each) == len(indices)]
-    variables = [backing_variable(slot) for slot in slots if hasattr(slot, "assign")]
-    return [variable for variable in variables if variable is not backing_variable(weight)]
-
-
 def metric_variables(model: keras.Model) -> dict[str, tf.Variable]:
     """The running totals of the model's metrics, as far as they have been built."""
     return _numbered("metrics", (v for metric in model.metrics for v in metric.variables))
@@ -218,22 +203,6 @@ def move_variable(variable: tf.Variable, device: str) -> bool:
     variable._handle = eager_variable(variable, device).handle
     variable._cached_value = None
     return True
-
-
-def move_model(model: keras.Model, device: str) -> None:
-    """Move all of a model's variables to a device."""
-    variables = state_variables(model) | optimizer_variables(model) | metric_variables(model)
-    move_variables(model, [(variable, device) for variable in variables.values()])
-
-
-def move_variables(model: keras.Model, places: Iterable[tuple[tf.Variable, str]]) -> None:
-    if sum(move_variable(variable, device) for variable, device in places):
-        forget_step_functions(model)
-
-
-def forget_step_functions(model: keras.Model) -> None:
-    """Make the plain model trace again, since its graphs hold on to the variables' old places."""
-    model.train_function = model.test_function = model.predict_function = None
 
 
 def require_model(model: object) -> None:

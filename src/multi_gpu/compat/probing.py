@@ -4,13 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 
 from multi_gpu.compat.models import KERAS_3, backing_variable, keras, recurrent_layers
-from multi_gpu.compat.types import (
-    Layer,
-    Optimizer,
-    Weight,
-)
+from multi_gpu.compat.types import Layer, Optimizer, Weight
 
 # The optimizer method that every update passes through.
 APPLY_METHOD = "apply" if KERAS_3 else "apply_gradients"
@@ -64,11 +61,8 @@ def recurrent_states(layer: Layer) -> list[Any]:
 
 def tallies(layer: Layer) -> list[Weight]:
     """Weights that only Keras 2's `adapt` fills in, and that no call of the layer reads."""
-    return (
-        [layer.count]
-        if isinstance(layer, keras.layers.Normalization) and hasattr(layer, "count")
-        else []
-    )
+    has_count = isinstance(layer, keras.layers.Normalization) and hasattr(layer, "count")
+    return [layer.count] if has_count else []
 
 
 def variable_path(variable: Weight) -> str:
@@ -81,14 +75,14 @@ def optimizer_state(optimizer: Optimizer, weights: list[Weight]) -> Iterator[tup
     The weight is None for a variable that serves them all, such as the step count.
     """
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if hasattr(optimizer, "get_slot_names"):  # Only Keras 2's legacy optimizers have this.
+    if hasattr(optimizer, "_hyper"):  # Only Keras 2's legacy optimizers have this.
         for weight in weights:
             slots = optimizer._slots.get(backing_variable(weight)._unique_id, {})
             yield from ((role, weight, slot) for role, slot in slots.items())
         yield "iterations", None, optimizer.iterations
         return
     index = getattr(optimizer, "_trainable_variables_indices" if KERAS_3 else "_index_dict", {})
-    served = {index.get(optimizer._var_key(weight)): weight for weight in weights}
+    served = {index.get(optimizer._var_key(weight)): weight for weight in weights} if index else {}
     seen = {id(weight) for weight in weights}
     for attribute, value in vars(optimizer).items():
         if attribute in _TRACKING_LISTS:
@@ -148,13 +142,8 @@ def as_keras_would_call(function: Callable[..., Any]) -> Callable[..., Any]:
     autograph = tf.__internal__.autograph
     # A tf.function is unwrapped, as its own graph would hide its ops from the probes.
     if hasattr(function, "python_function"):
-        return autograph.tf_convert(function.python_function, _autograph_on(), user_requested=True)
+        enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+        return autograph.tf_convert(function.python_function, enabled, user_requested=True)
     if KERAS_3:
         return function
     return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
-
-
-def _autograph_on() -> Any:
-    from tensorflow.python.autograph.core import ag_ctx
-
-    return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)

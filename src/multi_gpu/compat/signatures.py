@@ -11,11 +11,7 @@ import tensorflow as tf
 
 from multi_gpu.compat.calls import steps_per_execution
 from multi_gpu.compat.models import KERAS_SERIES, keras
-from multi_gpu.compat.types import (
-    Batches,
-    Nest,
-    NestSpec,
-)
+from multi_gpu.compat.types import Batches, Nest, NestSpec
 
 _MOST_SHAPES = 8  # After this many shapes, Keras has set every size that varies to None.
 

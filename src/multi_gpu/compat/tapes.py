@@ -14,6 +14,11 @@ from multi_gpu.compat.types import Gradient
 
 GradientFunction = Callable[..., Any]
 
+key_of: Callable[[tf.Tensor], int] = ops.tensor_id
+"""The number by which tapes know a tensor. Unlike its `id`, it is never reused."""
+gradient_function: Callable[[tf.Operation], GradientFunction | None] = ops.get_gradient_function
+"""None if the op passes on no gradient, and a LookupError if nobody has defined one."""
+
 
 def note_use(variables: Sequence[tf.Variable]) -> None:
     """Let tapes and enclosing functions know of these variables, as reading them would."""
@@ -25,14 +30,15 @@ def is_watched(tensor: tf.Tensor) -> bool:
     return bool(record.should_record_backprop([tensor]))
 
 
+def second_derivatives_possible(tensors: list[tf.Tensor]) -> bool:
+    """Whether nested tapes, or a persistent one, watch any of these."""
+    kind = gradients_util.PossibleTapeGradientTypes(tensors)
+    return bool(kind == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER)
+
+
 def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether a `tf.autodiff.ForwardAccumulator` follows any of these."""
     return bool(forwardprop_util.pack_tangents(list(tensors))[1])
-
-
-def key_of(tensor: tf.Tensor) -> int:
-    """The number by which tapes know a tensor. Unlike its `id`, it is never reused."""
-    return int(ops.tensor_id(tensor))
 
 
 def current_sources() -> set[int]:
@@ -75,11 +81,6 @@ def link_on_tapes(
         copies = list(map(tf.identity, outputs))
     record.record_operation("MultiGpuCall", copies, list(inputs), backward)
     return copies
-
-
-def gradient_function(op: tf.Operation) -> GradientFunction | None:
-    """None if the op passes on no gradient, and a LookupError if nobody has defined one."""
-    return ops.get_gradient_function(op)
 
 
 def set_gradient_function(op: tf.Operation, function: GradientFunction) -> None:

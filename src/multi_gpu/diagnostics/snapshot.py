@@ -5,7 +5,6 @@ caches traced functions and, in Keras 2, advances seeds that are plain integers.
 holds the attributes of every object that makes up the model, as well as every variable.
 """
 
-import contextlib
 import random
 from types import FunctionType
 from typing import Any
@@ -14,34 +13,23 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import backing_variable, keras
-from multi_gpu.compat.introspection import (
-    global_random_state,
-    is_keras_class,
-    is_trackable,
-    refill,
-    unproxied,
-)
+from multi_gpu.compat.introspection import global_random_state, is_keras_class, is_trackable
+from multi_gpu.model.python_state import PythonState, in_cell
 
 TracedFunction = tf.types.experimental.GenericFunction
 
 
-class Snapshot:
+class Snapshot(PythonState):
+    """Follows every object of Keras or TensorFlow that the model holds, and copies variables."""
+
     def __init__(self, model: keras.Model) -> None:
         self.parts: list[Any] = []
         """The model's layers, optimizers, metrics and modules, however deep it holds them."""
         self._values: list[tuple[tf.Variable, tf.Tensor]] = []
-        self._contents: list[tuple[type, Any, Any]] = []
         self._python_random, self._numpy_random = random.getstate(), np.random.get_state()
-        pending = [model, *global_random_state()]
-        seen: dict[int, Any] = {}  # This keeps the objects alive, so that no id is reused.
-        while pending:
-            item = unproxied(pending.pop())
-            if id(item) not in seen:
-                seen[id(item)] = item
-                pending += self._remember(item)
+        super().__init__(model, *global_random_state())
 
-    def _remember(self, item: Any) -> list[Any]:
-        """Record one object, and return the objects that it holds."""
+    def _visit(self, item: Any) -> list[Any]:
         if isinstance(item, tf.Variable):
             variable = backing_variable(item)
             self._values.append((variable, tf.identity(variable)))
@@ -50,37 +38,27 @@ class Snapshot:
             return []
         if isinstance(item, FunctionType):
             return _state_used_by(item)
-        held: list[Any] = []
-        if isinstance(item, dict):
-            self._contents.append((dict, item, list(item.items())))
-            held += item.values()
-        elif isinstance(item, list | set | tuple):
-            held += item
-            if not isinstance(item, tuple):
-                kind: Any = list if isinstance(item, list) else set
-                self._contents.append((kind, item, list(kind.__iter__(item))))
-        if hasattr(item, "__dict__") and (is_trackable(item) or is_keras_class(type(item))):
+        held = self._contents(item)
+        if hasattr(item, "__dict__") and _is_part(item):
             self.parts.append(item)
             held.append(vars(item))
         return held
 
     def restore(self) -> None:
-        for kind, container, contents in self._contents:
-            refill(kind, container, contents)
+        super().restore()
         for variable, value in self._values:
             variable.assign(value)
         random.setstate(self._python_random)
         np.random.set_state(self._numpy_random)
 
 
+def _is_part(value: Any) -> bool:
+    return is_trackable(value) or is_keras_class(type(value))
+
+
 def _state_used_by(function: FunctionType) -> list[Any]:
     """The variables and generators that a function, such as a Lambda's, encloses or names."""
-    enclosed = []
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # A cell may still be empty.
-            enclosed.append(cell.cell_contents)
+    enclosed = [value for cell in function.__closure__ or () for value in in_cell(cell)]
     named = [function.__globals__.get(name) for name in function.__code__.co_names]
-    return [
-        *(value for value in enclosed if isinstance(value, FunctionType)),
-        *(v for v in (*enclosed, *named) if is_trackable(v) or is_keras_class(type(v))),
-    ]
+    functions = [value for value in enclosed if isinstance(value, FunctionType)]
+    return [*functions, *filter(_is_part, enclosed + named)]

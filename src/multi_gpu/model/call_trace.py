@@ -1,15 +1,18 @@
 """One trace of a model's call on a whole batch: its graph, results and side effects in Python."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from multi_gpu.compat import calls, functions, keras, models
+from multi_gpu.compat.execution import from_inside_out
 from multi_gpu.compat.functions import Bindings
 from multi_gpu.compat.types import Nest
 from multi_gpu.model.python_state import PLAIN_VALUES, Place, PythonState, global_draws
-from multi_gpu.model.tracing import Tracer
+from multi_gpu.model.variables import trace_and_place
+from multi_gpu.sharding import Sharding
 
 
 class UndividableError(Exception):
@@ -33,15 +36,16 @@ def data_of(arguments: Nest) -> list[tuple[Any, dict[str, Any]]]:
 
 
 class CallTrace:
-    def __init__(self, model: keras.Model, arguments: Nest, tracer: Tracer) -> None:
+    def __init__(self, model: keras.Model, arguments: Nest, sharding: Sharding) -> None:
         self._model = model
         self._in_graph = not tf.executing_eagerly()
         self._returned: Nest = None
         self._storage = models.storage_of(model)
-        others = [leaf for leaf in tf.nest.flatten(arguments) if not is_data(leaf)]
-        self._before = self.state = PythonState(model, *others)
+        # The arguments that are no tensors are kept alive, so that their ids are not reused.
+        self._others = [leaf for leaf in tf.nest.flatten(arguments) if not is_data(leaf)]
+        self._before = self.state = PythonState(model, *self._others)
         draws = global_draws()
-        self.source = self.attempt(lambda: tracer.trace(lambda: self._trace(arguments)))
+        self.source = self.attempt(lambda: self._trace(arguments, sharding))
         self.graph: tf.Graph = self.source.graph
         self._captures = len(self.graph.external_captures)
         objects = [
@@ -53,7 +57,7 @@ class CallTrace:
         """Whether the Python would do the same again, so that it need not run."""
         self._places_with_tensors: list[Place] = []
         if not self.repeats:
-            self.state = PythonState(model, *others, *objects)
+            self.state = PythonState(model, *self._others, *objects)
             self._places_with_tensors = [
                 p for p in self.state.places if any(map(self._has_traced_tensors, p.items))
             ]
@@ -93,13 +97,14 @@ class CallTrace:
             self._before.restore()
         return UndividableError(cause)
 
-    def _trace(self, arguments: Nest) -> Any:
+    def _trace(self, arguments: Nest, sharding: Sharding) -> Any:
         def run(data: list[tuple[Any, dict[str, Any]]]) -> None:
             args, kwargs = _with_data(arguments, data)
             outputs = self._model(*args, **kwargs)
             self._returned = outputs, calls.take_added_losses(self._model)
 
-        return functions.trace_once(run, data_of(arguments), calls.STEPS_USE_AUTOGRAPH)
+        trace = partial(functions.trace_once, run, data_of(arguments), calls.STEPS_USE_AUTOGRAPH)
+        return trace_and_place(self._model, sharding, trace)
 
     def _has_traced_tensors(self, item: Any) -> bool:
         """Whether a tensor or tuple is from this trace.
@@ -120,10 +125,7 @@ class CallTrace:
         return calls.attachments(leaf, in_graph=self._in_graph)
 
     def _is_traced(self, tensor: tf.Tensor) -> bool:
-        graph = tensor.graph if tf.is_symbolic_tensor(tensor) else None
-        while graph is not None and graph is not self.graph:
-            graph = getattr(graph, "outer_graph", None)
-        return graph is not None
+        return tf.is_symbolic_tensor(tensor) and self.graph in from_inside_out(tensor.graph)
 
     def bind_results(self, results: list[tf.Tensor]) -> tuple[Nest, list[list[tf.Tensor]]]:
         """Replaces the traced results by one run's values. Returns the outputs and added losses."""

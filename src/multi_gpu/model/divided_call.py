@@ -59,6 +59,7 @@ class DividedCall:
         inputs = [*self.parameters[:count], *upstream, *self.parameters[count:]]
         traced = TracedFunction(trace.source, count + len(upstream), lambda _: [rows], inputs)
         emitter = self._tracer.plan(traced)
+        self._tracer.adopt(emitter)
         program = emitter.plan.program
         tensors, values = [*inputs, *trace.graph.outputs], program.inputs + program.outputs
         self._values.update(zip(map(id, tensors), values, strict=True))

@@ -1,7 +1,7 @@
 """`parallel(x)`: the forward pass on all devices, with a backward pass that runs on them too."""
 
 import contextvars
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,8 +42,6 @@ class _Prepared:
     trace: CallTrace
     watched: list[bool]
     divided: DividedCall
-    # This keeps the non-tensor arguments alive, so that their ids are not reused.
-    arguments: list[Any]
 
 
 class Forward:
@@ -57,7 +55,10 @@ class Forward:
     def __init__(self, model: keras.Model, sharding: Sharding) -> None:
         self._model = model
         self._sharding = sharding
-        self._tracers: dict[Hashable, Tracer] = {}
+        # `jit_compile` applies only to the model's steps, and XLA would draw other numbers.
+        self._tracers: dict[Hashable, Tracer] = defaultdict(
+            lambda: Tracer("call", sharding, xla=False, is_step=False)
+        )
         self._prepared: dict[Hashable, deque[_Prepared]] = {}
         self._divided: dict[Hashable, DividedCall] = {}
 
@@ -97,7 +98,7 @@ class Forward:
         inputs = [*given, *trace.captured]
         if not tf.executing_eagerly():
             inputs = list(map(tf.compat.v1.get_default_graph().capture, inputs))
-        second_order = graphs.second_derivatives_possible(inputs, [])
+        second_order = tapes.second_derivatives_possible(inputs)
         if second_order and divided.custom_gradients:
             raise trace.give_up(
                 "Nested or persistent tapes need the tf.custom_gradient at "
@@ -121,11 +122,8 @@ class Forward:
         for known in self._prepared.get(key, ()):
             if known.trace.state.is_current() and known.watched == _watched(known.trace, given):
                 return known
-        if mode not in self._tracers:
-            # `jit_compile` applies only to the model's steps, and XLA would draw other numbers.
-            self._tracers[mode] = Tracer("call", self._sharding, xla=False, is_step=False)
         with plain_calls():
-            trace = CallTrace(self._model, arguments, self._tracers[mode])
+            trace = CallTrace(self._model, arguments, self._sharding)
             gradient = self._differentiate(trace, _watched(trace, given))
         watched = _watched(trace, given)
         handles = [id(tensor) for tensor in trace.captured if tensor.dtype == tf.resource]
@@ -134,8 +132,7 @@ class Forward:
             trace, gradient, self._tracers[mode], batch_rows(arguments) or 1
         )
         _remember(self._divided, graph_key, divided)
-        others = [leaf for leaf in tf.nest.flatten(arguments) if not is_data(leaf)]
-        prepared = _Prepared(trace, watched, divided, others)
+        prepared = _Prepared(trace, watched, divided)
         if is_eager and trace.repeats:
             recent = self._prepared.pop(key, deque(maxlen=_MOST_TRACES))
             recent.appendleft(prepared)

@@ -4,6 +4,7 @@ Whoever makes these, Keras or the user, runs as on the plain model. Only Keras's
 swapped for a divided one, as it is assigned, so that whatever is built around it is divided too.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,10 @@ from typing import Any
 from multi_gpu.compat import keras, step_functions
 from multi_gpu.compat.types import Nest
 from multi_gpu.model import own_rows
-from multi_gpu.model.generating import GenerateFunctions
-from multi_gpu.model.steps import StepFunction, share_chief_state
+from multi_gpu.model.generating import divided_generate
+from multi_gpu.model.steps import StepFunction
 from multi_gpu.model.tracing import batch_rows, warn_unsplit
-from multi_gpu.model.variables import place_variables
+from multi_gpu.model.variables import place_variables, share_chief_state
 from multi_gpu.sharding import Sharding
 
 Function = Callable[..., Any]
@@ -36,7 +37,9 @@ class FunctionSlots:
         self.last_batch_rows: int | None = None
         self.uses = 0
         """The count of divided steps and calls, which shows whether a user's code ran any."""
-        self.generate = GenerateFunctions(model, sharding, self.note_use)
+        self.generate_function_for = functools.lru_cache(maxsize=1)(
+            functools.partial(divided_generate, model, sharding, self.note_use)
+        )
 
     def note_use(self) -> None:
         self.uses += 1

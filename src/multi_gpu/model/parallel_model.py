@@ -85,11 +85,9 @@ class ParallelModel(Handle):
     make_test_function = _make_function_method("test")
     make_predict_function = _make_function_method("predict")
     fit, evaluate, predict = _loop_method("fit"), _loop_method("evaluate"), _loop_method("predict")
-    save, save_weights, export = (
-        _chief_only_method("save"),
-        _chief_only_method("save_weights"),
-        _chief_only_method("export"),
-    )
+    save = _chief_only_method("save")
+    save_weights = _chief_only_method("save_weights")
+    export = _chief_only_method("export")
 
     @property
     def sharding(self) -> Sharding:
@@ -146,7 +144,7 @@ def _generate_method(generate: Any) -> Any:
 
 def _make_generate_function(self: ParallelModel) -> Any:
     plain = self._wrapping.model.make_generate_function()
-    return self._wrapping.functions.generate.in_place_of(plain)
+    return self._wrapping.functions.generate_function_for(plain)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import keras
-from multi_gpu.compat.introspection import is_tracking_container, refill, unproxied
+from multi_gpu.compat.introspection import is_trackable, refill, unproxied
 from multi_gpu.compat.models import FRAMEWORKS
 
 PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -107,7 +107,7 @@ class PythonState:
         if isinstance(item, FunctionType):
             return self._visit_function(item)
         if isinstance(item, CellType):
-            return self._add(functools.partial(_in_cell, item), functools.partial(_to_cell, item))
+            return self._add(functools.partial(in_cell, item), functools.partial(_to_cell, item))
         if isinstance(item, np.ndarray):
             self._add(lambda: (item.shape, item.tobytes()))
         elif isinstance(item, _GENERATORS) and not isinstance(item, random.SystemRandom):
@@ -119,7 +119,8 @@ class PythonState:
             held += [type(item), *self._add_in_any_order(vars(item))]
         elif isinstance(item, _RECORDS) or _is_users(type(item).__module__):
             held += [type(item), getattr(item, "__dict__", None)]
-        elif is_tracking_container(item):
+        elif isinstance(item, list) and is_trackable(item):
+            # TensorFlow's stand-in for a list keeps its items in an attribute.
             held.append(vars(item))
         return held
 
@@ -217,7 +218,7 @@ def _pairs(items: Sequence[Any]) -> list[tuple[Any, Any]]:
     return list(zip(items[:half], items[half:], strict=True))
 
 
-def _in_cell(cell: CellType) -> list[Any]:
+def in_cell(cell: CellType) -> list[Any]:
     try:
         return [cell.cell_contents]
     except ValueError:  # The cell is still empty.

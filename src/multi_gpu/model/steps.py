@@ -13,29 +13,29 @@ from multi_gpu.cluster import Cluster
 from multi_gpu.cluster.batches import check_own_rows, chiefs_batch, require_same_batch
 from multi_gpu.compat import calls, graphs, grappler, keras, models
 from multi_gpu.compat.signatures import PlainSignatures, Signature
-from multi_gpu.compat.types import (
-    Batches,
-    ConcreteFunction,
-    Nest,
-    NestSpec,
-)
+from multi_gpu.compat.types import Batches, ConcreteFunction, Nest, NestSpec
 from multi_gpu.model import own_rows
 from multi_gpu.model.forward import plain_calls
 from multi_gpu.model.open_batch import OpenShapes, leading_sizes, open_shapes_of
 from multi_gpu.model.tracing import (
-    NeedsSizes,
     Tracer,
     as_tensors,
     batch_rows,
     warn_unsplit,
     without_collecting_garbage,
 )
-from multi_gpu.model.variables import trace_and_spread
-from multi_gpu.partition import TracedFunction
+from multi_gpu.model.variables import trace_and_place
+from multi_gpu.partition import TracedFunction, partition
 from multi_gpu.partition.emit.mirrors import Mirrors
+from multi_gpu.partition.emit.step_emitter import StepEmitter
+from multi_gpu.partition.emit.streams import Streams
 from multi_gpu.partition.ir.layout import Plan
 from multi_gpu.partition.plan.balance import Balance
 from multi_gpu.sharding import Sharding
+
+
+class _NeedsSizes(Exception):
+    """Abandons a graph with open sizes, because more could be divided if they were known."""
 
 
 class Step:
@@ -63,64 +63,53 @@ class Step:
         self._mirrors = mirrors or Mirrors()
         self._model = model
         self._kind = kind
+        self._sharding = sharding
         self._spec = own_rows.whole_spec(spec, sharding.workers) if sharding.own_rows else spec
         self._tracer = Tracer(f"{kind}_step", sharding, xla, is_step=True, shapes=shapes)
         self._whole = tf.function(self._plain_step, autograph=self.uses_autograph)
         self.function = tf.function(self._sharded_step, autograph=False)
         self._given_spec = spec
-        self._open: dict[OpenShapes, ConcreteFunction | None] = {}
+        self._open: dict[OpenShapes, Callable[[Nest], Nest]] = {}
 
     def __call__(self, batch: Nest) -> Nest:
         if self._model.run_eagerly:
-            own_rows.refuse(self._tracer.sharding, "a step under run_eagerly")
+            own_rows.refuse(self._sharding, "a step under run_eagerly")
             warn_unsplit(
-                self._tracer.sharding,
+                self._sharding,
                 "With run_eagerly=True there is no graph to divide, so one device does the work.",
             )
             with plain_calls():
                 return self._plain_step(batch)
-        return self.run_graph(batch)
-
-    def run_graph(self, batch: Nest) -> Nest:
-        self._mirrors.refresh(self._tracer.sharding, self._tracer.xla)
-        function = self.graph_for(batch)
-        if not self._tracer.sharding.rounds_as_if_open:
+        self._mirrors.refresh(self._sharding, self._tracer.xla)
+        function = self._graph_for(batch)
+        if not self._sharding.rounds_as_if_open:
             return function(batch)
         with grappler.arithmetic_as_written():
             return function(batch)
 
-    def graph_for(self, batch: Nest) -> Callable[[Nest], Nest]:
-        sharding, spec = self._tracer.sharding, self._given_spec
-        open_shapes = None if spec is None else open_shapes_of(batch, spec, sharding.count)
-        if open_shapes is not None and open_shapes not in self._open:
-            self._tracer.divides_more_with_known_sizes = functools.partial(
-                self._divides_more_with_known_sizes, batch
-            )
+    def _graph_for(self, batch: Nest) -> Callable[[Nest], Nest]:
+        spec = self._given_spec
+        shapes = None if spec is None else open_shapes_of(batch, spec, self._sharding.count)
+        if shapes is None:
+            return self.function
+        if shapes not in self._open:
+            step = tf.function(lambda b: self._sharded_step(b, shapes, batch), autograph=False)
             try:
-                function = tf.function(
-                    lambda b: self._sharded_step(b, open_shapes), autograph=False
-                )
-                self._open[open_shapes] = function.get_concrete_function(open_shapes.spec_of(batch))
-            except NeedsSizes:
-                self._open[open_shapes] = None
-            finally:
-                self._tracer.divides_more_with_known_sizes = lambda plan: False
-        return (open_shapes and self._open[open_shapes]) or self.function
+                self._open[shapes] = step.get_concrete_function(shapes.spec_of(batch))
+            except _NeedsSizes:
+                self._open[shapes] = self.function
+        return self._open[shapes]
 
     def _divides_more_with_known_sizes(self, batch: Nest, plan: Plan) -> bool:
         """Whether a graph for this batch's exact shapes leaves fewer ops undivided than `plan`."""
         plans: list[Plan] = []
 
         def draft(given: Nest) -> None:
-            plans.append(self._tracer.draft(self._trace(self._whole_batch(given), None)))
+            traced = self._trace(given, None)
+            plans.append(partition(traced, self._sharding, Streams(), xla=self._tracer.xla).plan)
 
         tf.function(draft, autograph=False).get_concrete_function(batch)
         return len(plans[0].unsplit) < len(plan.unsplit)
-
-    def run_unfused(self, batch: Nest) -> None:
-        """Run an untraced step as it is planned, but without letting XLA fuse its ops."""
-        self._tracer.may_fuse = False
-        self(batch)
 
     def balance(self, batch: Nest) -> Balance:
         """How the work on this batch is shared. The step must not have been traced yet."""
@@ -132,17 +121,13 @@ class Step:
         calls.count_step(self._model, self._kind)
         return outputs
 
-    def _whole_batch(self, given: Nest) -> Nest:
-        sharding = self._tracer.sharding
-        return own_rows.with_whole_shapes(given, sharding.workers) if sharding.own_rows else given
-
     def _trace(self, batch: Nest, open_shapes: OpenShapes | None) -> TracedFunction:
+        if self._sharding.own_rows:
+            batch = own_rows.with_whole_shapes(batch, self._sharding.workers)
         spec = batch if self._spec is None else self._spec
         trace = functools.partial(self._whole.get_concrete_function, spec)
         with plain_calls():
-            source = self._tracer.trace(
-                lambda: trace_and_spread(self._model, self._tracer.sharding, trace)
-            )
+            source = trace_and_place(self._model, self._sharding, trace)
         leaves = tf.nest.flatten(_with_static_sparse_shapes(batch), expand_composites=True)
         arguments = [leaf for leaf in leaves if tf.is_tensor(leaf)]
         return TracedFunction(
@@ -151,31 +136,41 @@ class Step:
             lambda inputs: leading_sizes(batch, inputs) or [batch_rows(batch) or 1],
             arguments=arguments,
             equal_axes=open_shapes.equal_axes if open_shapes else (),
-            retrace=None
-            if self._spec is None
-            else functools.partial(self._trace_with_known_shapes, batch),
+            retrace=functools.partial(self._trace_with_known_shapes, batch),
         )
 
     @without_collecting_garbage()
-    def _sharded_step(self, given: Nest, open_shapes: OpenShapes | None = None) -> Nest:
-        sharding, batch = self._tracer.sharding, self._whole_batch(given)
+    def _sharded_step(
+        self, batch: Nest, open_shapes: OpenShapes | None = None, example: Nest = None
+    ) -> Nest:
+        """With `open_shapes`, `example` is the real batch for which this graph is made."""
         traced = self._trace(batch, open_shapes)
-        arguments = list(traced.arguments)
-        if sharding.own_rows:
-            arguments = [leaf for leaf in tf.nest.flatten(given) if leaf is not None]
+        captured = graphs.capture(traced.function)
         # Only training keeps copies of frozen weights on the devices. Other steps write no weight,
         # so they would copy all of them, and take memory from training.
-        mirrors = (
-            self._mirrors if self._kind == "train" and not sharding.variables_on_host else None
-        )
-        emitter = self._tracer.start(traced, arguments, mirrors)
-        program = emitter.plan.program
+        keeps_copies = self._kind == "train" and not self._sharding.variables_on_host
+        emitter = self._tracer.plan(traced, self._mirrors if keeps_copies else None)
+        plan, program = emitter.plan, emitter.plan.program
+        if open_shapes and plan.unsplit and self._divides_more_with_known_sizes(example, plan):
+            raise _NeedsSizes
+        self._tracer.adopt(emitter)
+        if self._sharding.own_rows:
+            assert isinstance(emitter, StepEmitter)
+            parts = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+            for value, part in zip(program.inputs, parts, strict=False):
+                emitter.feed_own_rows(value, part)
+        else:
+            self._tracer.feed(emitter, zip(program.inputs, traced.arguments, strict=False))
+        others = program.inputs[traced.batch_inputs :]
+        self._tracer.feed(emitter, zip(others, captured, strict=True))
         emitter.run(program.nodes)
         outputs = [emitter.whole(value) for value in program.outputs]
         return graphs.pack_outputs(traced.function, self._tracer.finish(emitter, outputs))
 
     def _trace_with_known_shapes(self, batch: Nest) -> ConcreteFunction | None:
         """The step traced with the batch's own shapes, or None if the signature has them."""
+        if self._spec is None:
+            return None
         pairs = zip(tf.nest.flatten(batch), tf.nest.flatten(self._spec), strict=True)
         if all(leaf.shape == spec.shape for leaf, spec in pairs if tf.is_tensor(leaf)):
             return None
@@ -209,7 +204,6 @@ class StepFunction:
         self._model = model
         self._kind = kind
         self._sharding = sharding
-        self._cluster = sharding.cluster
         self._on_batch = on_batch
         self._signatures = PlainSignatures(model, kind)
 
@@ -227,11 +221,12 @@ class StepFunction:
                 "one device does the work.",
             )
             return self.replaces(source)
+        cluster = self._sharding.cluster
         results = []
         for batch, signature in self._batches_with_signatures(source):
-            with self._cluster.guard() if self._cluster else contextlib.nullcontext():
-                if self._cluster:
-                    batch = self._agreed_batch(self._cluster, batch)
+            with cluster.guard() if cluster else contextlib.nullcontext():
+                if cluster:
+                    batch = self._agreed_batch(cluster, batch)
                 if batch is not None:
                     self._on_batch(batch)
                     results.append(self.step(signature)(batch))
@@ -270,22 +265,3 @@ def _with_static_sparse_shapes(batch: Nest) -> Nest:
         return leaf
 
     return tf.nest.map_structure(restate, batch)
-
-
-def share_chief_state(model: keras.Model, sharding: Sharding) -> None:
-    """Check that the workers have built the same model, and give all the chief's values."""
-    if sharding.cluster is None:
-        return
-    variables = models.state_variables(model) | models.optimizer_variables(model)
-    optimizers = [
-        {key: value for key, value in optimizer.get_config().items() if key != "name"}
-        for optimizer in models.optimizers(model)
-    ]
-    description = {
-        "shards": str(sharding.fixed_shards or sharding.count),
-        "variables": str([(v.dtype.name, v.shape.as_list()) for v in variables.values()]),
-        "optimizer": str(optimizers),
-    }
-    with sharding.cluster.guard():
-        sharding.cluster.agree("the model", description)
-        sharding.cluster.copy_from_chief(list(variables.values()))

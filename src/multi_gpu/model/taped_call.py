@@ -131,7 +131,8 @@ class TapedCall:
             tensor, second = run.bindings[id(emitted)], self._second_order
             return second.wrap_gradient(tensor, emitted, stage) if second else tensor
 
-        found = {key: _map_parts(value, gradient.gradients[key]) for key in wanted}
+        traced = {key: gradient.gradients[key] for key in wanted}
+        found = tf.nest.map_structure(value, traced, expand_composites=True)
         return [found.get(key) for key in below]
 
 
@@ -183,10 +184,3 @@ def _is_used(tensor: tf.Tensor) -> bool:
 def _bound(method: Callable[..., list[Gradient]], key: int) -> Callable[..., list[Gradient]]:
     """Binds `key` with a lambda, which `tf.custom_gradient` can inspect and AutoGraph skips."""
     return tf.autograph.experimental.do_not_convert(lambda *upstream: method(key, *upstream))
-
-
-def _map_parts(function: Callable[[tf.Tensor], tf.Tensor], gradient: Gradient) -> Gradient:
-    if isinstance(gradient, tf.IndexedSlices):
-        parts = gradient.values, gradient.indices, gradient.dense_shape
-        return tf.IndexedSlices(*(None if part is None else function(part) for part in parts))
-    return function(gradient)

@@ -5,35 +5,23 @@ import gc
 import hashlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from multi_gpu.compat import graphs
-from multi_gpu.compat.types import (
-    ConcreteFunction,
-    Nest,
-)
+from multi_gpu.compat.types import Nest
 from multi_gpu.errors import RetraceWarning, UnsplitWarning
 from multi_gpu.model.imbalance import cause_of_imbalance
-from multi_gpu.model.runtime_shapes import report_runtime_shapes
-from multi_gpu.model.variables import move_captured
 from multi_gpu.partition import TracedFunction, partition
 from multi_gpu.partition.emit.emitter import Emitter
 from multi_gpu.partition.emit.mirrors import Mirrors
-from multi_gpu.partition.emit.step_emitter import StepEmitter
 from multi_gpu.partition.emit.streams import Streams, restarting_draws
-from multi_gpu.partition.ir.layout import Plan
 from multi_gpu.partition.ir.values import Program, Value
 from multi_gpu.partition.plan.balance import Balance, balance_of
 from multi_gpu.sharding import Sharding
 
 _MANY_SHAPES = 16
-
-
-class NeedsSizes(Exception):
-    """Abandons a graph with open sizes, because more could be divided if they were known."""
 
 
 def as_tensors(data: Nest) -> Nest:
@@ -71,7 +59,7 @@ def warn_unsplit(sharding: Sharding, what: str) -> None:
 
 
 class Tracer:
-    """Traces one function of a model for each batch shape, and plans it for the devices."""
+    """Plans the traces of one function of a model, one for each batch shape."""
 
     def __init__(
         self,
@@ -86,41 +74,13 @@ class Tracer:
         self.sharding = sharding
         self.xla = xla
         self.balance = Balance()  # This describes the latest plan.
-        # `placement` turns this off, as it cannot count ops that XLA has fused.
-        self.may_fuse = True
-        self.divides_more_with_known_sizes: Callable[[Plan], bool] = lambda plan: False
         self._is_step = is_step
         self._streams = Streams()
         self._traces = 0
         self._shapes = shapes or itertools.count(1)
 
-    def trace(self, make: Callable[[], ConcreteFunction]) -> ConcreteFunction:
-        """Calls `make` to trace the whole batch, and moves new variables to where they belong."""
-        source = make()
-        if self.sharding.variables_on_host:
-            # Slots and metrics are created by the first trace, wherever TensorFlow likes.
-            move_captured(source, [(v, self.sharding.host) for v in source.graph.variables])
-        return source
-
-    def start(
-        self, traced: TracedFunction, arguments: list[tf.Tensor], mirrors: Mirrors | None = None
-    ) -> Emitter:
-        """Plan a step, and bind its inputs to `arguments` and to what it has captured."""
-        captured = graphs.capture(traced.function)
-        emitter = self.plan(traced, mirrors)
-        program, given = emitter.plan.program, traced.batch_inputs
-        emitter.compiles &= self.may_fuse
-        if self.sharding.own_rows:
-            assert isinstance(emitter, StepEmitter)
-            for value, part in zip(program.inputs, arguments, strict=False):
-                emitter.feed_own_rows(value, part)
-        else:
-            self.feed(emitter, zip(program.inputs, arguments, strict=False))
-        self.feed(emitter, zip(program.inputs[given:], captured, strict=True))
-        return emitter
-
     def plan(self, traced: TracedFunction, mirrors: Mirrors | None = None) -> Emitter:
-        """Partition a function, and warn if the devices will not share its work."""
+        """Partitions a function. Pass the result to `adopt` before anything is emitted."""
         emitter = partition(
             traced,
             self.sharding,
@@ -129,9 +89,13 @@ class Tracer:
             is_step=self._is_step,
             mirrors=mirrors,
         )
+        if self.sharding.on_graph:  # `placement` cannot count ops that XLA has fused.
+            emitter.compiles = False
+        return emitter
+
+    def adopt(self, emitter: Emitter) -> None:
+        """Counts a plan that will be run, and warns if the devices will not share its work."""
         plan, program, rows = emitter.plan, emitter.plan.program, emitter.rows
-        if plan.unsplit and self.divides_more_with_known_sizes(plan):
-            raise NeedsSizes
         is_first_shape = self._count_trace(program) == 1
         self.balance = balance_of(plan, rows)
         if cause := cause_of_imbalance(plan, self.balance, self.sharding, rows, is_first_shape):
@@ -140,11 +104,6 @@ class Tracer:
             with tf.init_scope():
                 description = {"computation": _digest(program), "rows": str(rows)}
                 self.sharding.cluster.agree(self.name, description)
-        return emitter
-
-    def draft(self, traced: TracedFunction) -> Plan:
-        """A plan that is only looked at, and so neither counts as a trace nor warns."""
-        return partition(traced, self.sharding, self._streams, xla=self.xla).plan
 
     def feed(self, emitter: Emitter, inputs: Iterable[tuple[Value, tf.Tensor]]) -> None:
         # A step's batch comes from host memory, and goes from there to each device.
@@ -154,7 +113,8 @@ class Tracer:
 
     def finish(self, emitter: Emitter, results: Sequence[tf.Tensor] = ()) -> list[tf.Tensor]:
         results = emitter.finish(results)
-        report_runtime_shapes(tf.compat.v1.get_default_graph())
+        if self.sharding.on_graph:
+            self.sharding.on_graph()
         return results
 
     def _count_trace(self, program: Program) -> int:

@@ -1,45 +1,68 @@
-"""Puts a model's variables where `variables_on` wants them."""
+"""Puts a model's variables where `variables_on` wants them, and gives workers equal values."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from multi_gpu.compat import backing_variable, graphs, keras, models
+from multi_gpu.compat import backing_variable, graphs, keras, models, probing
 from multi_gpu.compat.types import ConcreteFunction
 from multi_gpu.sharding import Sharding
 
 
 def place_variables(model: keras.Model, sharding: Sharding) -> None:
     """Moves the variables that exist so far. The model's step functions are then traced again."""
+    places = []
     if sharding.variables_on_host:
-        models.move_model(model, sharding.host)
+        variables = _state_and_slots(model) | models.metric_variables(model)
+        places = [(variable, sharding.host) for variable in variables.values()]
     elif sharding.owners is not None:
-        models.move_variables(model, _spread(model, sharding.devices, sharding.owners))
+        places = _spread(model, sharding.devices, sharding.owners)
+    moved = [models.move_variable(variable, device) for variable, device in places]
+    if any(moved):  # The plain model's graphs hold on to the variables' old places.
+        model.train_function = model.test_function = model.predict_function = None
 
 
-def trace_and_spread(
+def share_chief_state(model: keras.Model, sharding: Sharding) -> None:
+    """Check that the workers have built the same model, and give all the chief's values."""
+    if sharding.cluster is None:
+        return
+    variables = _state_and_slots(model)
+    optimizers = [
+        {key: value for key, value in optimizer.get_config().items() if key != "name"}
+        for optimizer in models.optimizers(model)
+    ]
+    description = {
+        "shards": str(sharding.fixed_shards or sharding.count),
+        "variables": str([(v.dtype.name, v.shape.as_list()) for v in variables.values()]),
+        "optimizer": str(optimizers),
+    }
+    with sharding.cluster.guard():
+        sharding.cluster.agree("the model", description)
+        sharding.cluster.copy_from_chief(list(variables.values()))
+
+
+def trace_and_place(
     model: keras.Model, sharding: Sharding, trace: Callable[[], ConcreteFunction]
 ) -> ConcreteFunction:
-    """Traces, and spreads the weights and slots that the trace made on the first device."""
-    if sharding.owners is None:
+    """Traces, and moves the weights, slots and metrics that this made on the first device."""
+    if sharding.variables_on_host:
+        source = trace()
+        places = [(variable, sharding.host) for variable in source.graph.variables]
+    elif sharding.owners is not None:
+        # Variables that existed before stay in place, as other graphs may refer to them.
+        settled = set(map(id, _state_and_slots(model).values()))
+        source = trace()
+        spread = _spread(model, sharding.devices, sharding.owners)
+        places = [(variable, device) for variable, device in spread if id(variable) not in settled]
+    else:
         return trace()
-    # Variables that existed before stay in place, as other graphs may refer to them.
-    earlier = models.state_variables(model) | models.optimizer_variables(model)
-    settled = set(map(id, earlier.values()))
-    source = trace()
-    places = _spread(model, sharding.devices, sharding.owners)
-    move_captured(source, [pair for pair in places if id(pair[0]) not in settled])
-    return source
-
-
-def move_captured(source: ConcreteFunction, places: list[tuple[tf.Variable, str]]) -> None:
-    """Moves variables, and makes a traced function use them in their new places."""
     captured = {id(tensor): index for index, tensor in enumerate(source.captured_inputs)}
     for variable, device in places:
         index = captured.get(id(variable.handle))
         if models.move_variable(variable, device) and index is not None:
             graphs.recapture(source, index, variable.handle)
+    return source
 
 
 def _spread(
@@ -47,7 +70,10 @@ def _spread(
 ) -> list[tuple[tf.Variable, str]]:
     """A device for each weight and its slots. The largest go first, each to the emptiest device."""
     weights = [w for w in models.weights_so_far(model) if backing_variable(w).dtype.is_floating]
-    optimizers = models.optimizers(model)
+    slots = defaultdict(list)
+    for optimizer in models.optimizers(model):
+        for _, weight, slot in probing.optimizer_state(optimizer, weights):
+            slots[id(weight)].append(backing_variable(slot))
     # Frozen weights have no slots and no update, so they are balanced separately.
     loads: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
     trainable = set(map(id, model.trainable_weights if model.built else weights))
@@ -57,9 +83,12 @@ def _spread(
         if variable.shape.rank:
             device = owners.setdefault(id(variable), min(devices, key=load.__getitem__))
             load[device] += _size(variable)
-            slots = (slot for each in optimizers for slot in models.slot_variables(each, weight))
-            places += [(each, device) for each in (variable, *slots)]
+            places += [(each, device) for each in (variable, *slots[id(weight)])]
     return places
+
+
+def _state_and_slots(model: keras.Model) -> dict[str, tf.Variable]:
+    return models.state_variables(model) | models.optimizer_variables(model)
 
 
 def _size(weight: tf.Variable) -> int:

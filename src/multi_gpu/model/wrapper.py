@@ -9,8 +9,7 @@ from multi_gpu.devices import host_device, positive_count, select_devices
 from multi_gpu.handles import unwrap
 from multi_gpu.model.nccl_check import require_nccl
 from multi_gpu.model.parallel_model import wrap
-from multi_gpu.model.steps import share_chief_state
-from multi_gpu.model.variables import place_variables
+from multi_gpu.model.variables import place_variables, share_chief_state
 from multi_gpu.sharding import Sharding
 
 

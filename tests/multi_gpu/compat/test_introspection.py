@@ -4,14 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from multi_gpu.compat import (
-    fit_loop,
-    initializers,
-    introspection,
-    keras,
-    probing,
-    rates,
-)
+from multi_gpu.compat import execution, fit_loop, initializers, introspection, keras, probing, rates
 
 
 def test_a_shared_layer_has_one_path():
@@ -33,9 +26,12 @@ def test_a_temporary_seed_repeats_its_draws_and_is_undone():
 
 
 def test_the_body_of_a_branch_is_control_flow():
+    def in_control_flow():
+        return any(map(execution.is_control_flow, execution.enclosing_graphs()))
+
     def look(flag):
-        inside = tf.cond(flag, introspection.in_control_flow, lambda: False)
-        return introspection.in_control_flow(), inside
+        inside = tf.cond(flag, in_control_flow, lambda: False)
+        return in_control_flow(), inside
 
     assert list(map(bool, tf.function(look)(tf.constant(True)))) == [False, True]
 
@@ -45,13 +41,14 @@ def test_gradients_can_be_watched_and_replaced():
     layer.build((1, 1))
     optimizer, seen = keras.optimizers.SGD(1.0), []
     original = getattr(optimizer, probing.APPLY_METHOD)
-    tripled = probing.intercept_gradients(
-        optimizer, original, lambda gradient, weight: 3 * gradient
-    )
-    vars(optimizer)[probing.APPLY_METHOD] = tripled
-    introspection.watch_gradients(optimizer, seen.extend)
+
+    def triple(gradient, weight):
+        seen.append(gradient)
+        return 3 * gradient
+
+    vars(optimizer)[probing.APPLY_METHOD] = probing.intercept_gradients(optimizer, original, triple)
     optimizer.apply_gradients([(tf.ones((1, 1)), layer.kernel)])
-    assert [gradient.numpy().item() for gradient, _ in seen] == [1]
+    assert [gradient.numpy().item() for gradient in seen] == [1]
     assert layer.get_weights()[0].item() == -3
 
 
@@ -75,3 +72,10 @@ def test_a_graphs_writes_and_unsaved_draws_are_found():
     graph = step.get_concrete_function().graph
     assert list(map(id, fit_loop.written_variables(graph))) == [id(written)]
     assert fit_loop.unsaved_random_ops(graph) == ["RandomUniform"]
+
+
+def test_an_unsaved_draw_is_found_inside_nested_functions():
+    draw = tf.function(lambda: tf.random.normal([]))
+    step = tf.function(lambda flag: tf.cond(flag, tf.function(lambda: draw()), lambda: 0.0))
+    graph = step.get_concrete_function(tf.TensorSpec([], tf.bool)).graph
+    assert fit_loop.unsaved_random_ops(graph) == ["RandomStandardNormal"]

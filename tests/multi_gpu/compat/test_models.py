@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from multi_gpu.compat import keras, models
+from multi_gpu.compat import keras, models, probing
 from multi_gpu.compat.fit_loop import keep_random_state_in_variables
 from multi_gpu.devices import available_devices, local_name
 
@@ -39,7 +39,8 @@ def test_optimizers_are_found_inside_helper_objects_and_only_once():
 def test_an_optimizers_state_has_its_slots_and_its_rate():
     model = dense(keras.optimizers.Adam(0.25))
     models.build_optimizer(model)
-    slots = models.slot_variables(model.optimizer, model.weights[0])
+    state = probing.optimizer_state(model.optimizer, model.weights)
+    slots = [models.backing_variable(v) for _, weight, v in state if weight is model.weights[0]]
     rate = models.learning_rate_variable(model.optimizer)
     assert [slot.shape for slot in slots] == [(2, 3)] * 2
     assert float(rate) == 0.25

@@ -100,6 +100,13 @@ def test_a_planted_fault_is_found_where_it_starts(plant, all_devices, fault, sta
     assert f"the first difference is in the {stage} of {where}" in str(report)
 
 
+def test_a_fault_in_the_gradients_is_found_under_loss_scaling(plant, all_devices):
+    model, (x, y) = plant("gradients")
+    compiled(model, keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.01)))
+    report = verify(model, x, y, n_gpus=all_devices)
+    assert "the first difference is in the gradients of layer 'block/before'" in str(report)
+
+
 def test_a_crash_of_the_wrapped_model_alone_is_a_finding(plant, all_devices):
     model, (x, y) = plant("crash")
     report = verify(model, x, y, n_gpus=all_devices)

@@ -105,15 +105,30 @@ def test_a_run_resumes_with_its_state_elsewhere(tmp_path):
     assert weights_sha256(resumed) == weights_sha256(fit(to_multi_gpu(network(), 1, 4), 2))
 
 
+class Lazy(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.hidden = [layers.Dense(128) for _ in range(4)]
+
+    def call(self, x):
+        return tf.add_n([layer(x) for layer in self.hidden])
+
+
+@pytest.mark.parametrize("trace", [lambda step: step, tf.function], ids=["eager", "graph"])
+def test_weights_that_a_direct_call_makes_are_spread_too(trace):
+    def gradients(model):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(X) ** 2)
+        return tape.gradient(loss, model.trainable_weights)
+
+    parallel = to_multi_gpu(Lazy(), 4, variables_on="all")
+    found = trace(lambda: gradients(parallel))()
+    assert fullest_share(parallel) <= 0.30
+    for ours, plain in zip(found, gradients(unwrap(parallel)), strict=True):
+        np.testing.assert_allclose(ours, plain, atol=1e-6)
+
+
 def test_weights_that_the_first_step_makes_are_spread_too():
-    class Lazy(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.hidden = [layers.Dense(128) for _ in range(4)]
-
-        def call(self, x):
-            return tf.add_n([layer(x) for layer in self.hidden])
-
     parallel = to_multi_gpu(Lazy(), 4, variables_on="all")
     parallel.compile("adam", "mse", jit_compile=False)
     before = fit(parallel, validation_data=(X, Y)).evaluate(X, Y, verbose=0)

@@ -4,22 +4,35 @@ import math
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import graphs
-from multi_gpu.compat.types import (
-    GraphDef,
-    NodeDef,
-    TensorProperties,
-)
+from multi_gpu.compat.types import GraphDef, NodeDef, TensorProperties
 from multi_gpu.devices import local_name
 from multi_gpu.diagnostics.placement.report import DeviceWork
-from multi_gpu.model.runtime_shapes import SCOPE, Shapes
 from multi_gpu.partition.emit.blocks import SHARD_SCOPE
 
+Shapes = dict[str, list[int]]
+
+_SHAPES_SCOPE = "runtime_shapes"
 _NO_WORK = ("Const", "Identity", "NoOp", "EnsureShape", "Enter", "Exit", "Merge", "Switch")
 _BATCH_SLICES = (graphs.ARGUMENT_OP, "Const")
 _ALL_REDUCES = {"CollectiveReduceV2", "NcclAllReduce"}
+
+
+def report_open_shapes(seen: Shapes) -> None:
+    """Has the graph that is being traced put into `seen` the shapes that it learns as it runs."""
+    graph = tf.compat.v1.get_default_graph()
+    tensors = [t for op in graph.get_operations() for t in op.outputs if t.dtype.is_numeric]
+    tensors = [tensor for tensor in tensors if not tensor.shape.is_fully_defined()]
+
+    def note(*shapes: np.ndarray) -> None:
+        seen.update(zip((t.name for t in tensors), map(np.ndarray.tolist, shapes), strict=True))
+
+    if tensors:
+        with graph.name_scope(f"{_SHAPES_SCOPE}/"):
+            tf.numpy_function(note, list(map(tf.shape, tensors)), [])
 
 
 def tally(functions: list[Any], rows: int = 0, seen: Shapes | None = None) -> dict[str, DeviceWork]:
@@ -54,7 +67,7 @@ def _tally_tensors(graph: GraphDef, work: dict[str, DeviceWork], rows: int, seen
     devices = {node.name: local_name(node.device) for node in graph.node}
     ring = len({devices[node.name] for node in graph.node if node.op in _ALL_REDUCES})
     sent: set[tuple[str, int, str]] = set()
-    for node in (node for node in graph.node if not node.name.startswith(SCOPE)):
+    for node in (node for node in graph.node if not node.name.startswith(_SHAPES_SCOPE)):
         here = work[devices[node.name]]
         sources = [_source(name) for name in node.input if not name.startswith("^")]
         inputs = [tensors[name][index] for name, index in sources]

@@ -7,17 +7,14 @@ import tensorflow as tf
 
 from multi_gpu.compat import backing_variable, calls, graphs, keras
 from multi_gpu.compat.introspection import is_compiled
-from multi_gpu.compat.types import (
-    Nest,
-)
+from multi_gpu.compat.types import Nest
 from multi_gpu.devices import is_simulated, local_name
-from multi_gpu.diagnostics.placement.executed import tally
+from multi_gpu.diagnostics.placement.executed import Shapes, report_open_shapes, tally
 from multi_gpu.diagnostics.placement.report import PlacementReport
 from multi_gpu.diagnostics.snapshot import Snapshot
 from multi_gpu.fit_data import Batch, as_the_step_gets, first_batch
 from multi_gpu.handles import unwrap
 from multi_gpu.model.parallel_model import ParallelModel, wrap
-from multi_gpu.model.runtime_shapes import runtime_shapes
 from multi_gpu.model.steps import Step
 from multi_gpu.model.tracing import as_tensors, batch_rows
 
@@ -34,7 +31,10 @@ def placement(
     """
     if not isinstance(parallel, ParallelModel):
         raise TypeError("placement takes the model that to_multi_gpu returned, not a plain one.")
-    model, sharding = unwrap(parallel), dataclasses.replace(parallel.sharding, own_rows=False)
+    model, seen = unwrap(parallel), Shapes()
+    sharding = dataclasses.replace(
+        parallel.sharding, own_rows=False, on_graph=lambda: report_open_shapes(seen)
+    )
     if model.run_eagerly:
         raise ValueError("With run_eagerly=True, one device does all the work; there is no graph.")
     batch = _as_fit_gives(model, Batch(x, y, sample_weight))
@@ -42,13 +42,11 @@ def placement(
     snapshot = Snapshot(model)
     try:
         # Only a function's first run shows its graphs, so these are traced anew.
-        with graphs.executed_graphs() as functions, runtime_shapes() as seen:
+        with graphs.executed_graphs() as functions:
             if is_compiled(model):
-                Step(model, "train", sharding, calls.wants_xla(model)).run_unfused(batch)
+                Step(model, "train", sharding, calls.wants_xla(model))(batch)
             else:
-                _differentiate(
-                    wrap(model, sharding), keras.utils.unpack_x_y_sample_weight(batch)[0]
-                )
+                _differentiate(wrap(model, sharding), batch)
     finally:
         snapshot.restore()
     work = tally(functions, rows, seen)
@@ -75,7 +73,8 @@ def _is_array(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray) or bool(tf.is_tensor(leaf))
 
 
-def _differentiate(parallel: keras.Model, x: Nest) -> None:
+def _differentiate(parallel: keras.Model, batch: Nest) -> None:
+    x, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
     with tf.GradientTape() as tape:
         outputs = tf.nest.flatten(parallel(x, training=True))
     tape.gradient([y for y in outputs if y.dtype.is_floating], parallel.trainable_weights)

@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from multi_gpu.compat import keras
-from multi_gpu.compat.types import (
-    Nest,
-)
+from multi_gpu.compat.types import Nest
 from multi_gpu.devices import is_simulated, positive_count
 from multi_gpu.diagnostics.verify.comparing import (
     largest_differences,
@@ -123,8 +121,7 @@ class _Comparison:
         # Rounding can flip a ReLU or an argmax by chance. Such a difference does not come back with
         # slightly different weights, but a fault does.
         trial = _NUDGED_TRIALS[0]
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UnsplitWarning)
+        with warnings.catch_warnings(action="ignore", category=UnsplitWarning):
             again = self.observer.observe(wrap, self.precision.nudge, trial)
         repeated = relative_differences(self._nudged[trial], again, self.precision)
         return {q: size for q, size in faults.items() if repeated.get(q, 0) > self._allowed(q)}

@@ -8,9 +8,7 @@ import tensorflow as tf
 
 from multi_gpu.compat import backing_variable, keras, state_variables
 from multi_gpu.compat.introspection import is_compiled, tensorflow_seed
-from multi_gpu.compat.types import (
-    Nest,
-)
+from multi_gpu.compat.types import Nest
 from multi_gpu.diagnostics.snapshot import Snapshot
 from multi_gpu.diagnostics.verify.recorder import Quantity, Recorder
 from multi_gpu.fit_data import Batch, as_the_step_gets
@@ -25,13 +23,11 @@ class Observer:
 
     def __init__(self, model: keras.Model, batch: Batch) -> None:
         self.model, self.batch = model, batch
-        has_targets = (
-            keras.utils.unpack_x_y_sample_weight(as_the_step_gets(model, batch))[1] is not None
-        )
+        _, targets, _ = keras.utils.unpack_x_y_sample_weight(as_the_step_gets(model, batch))
         self.trains = is_compiled(model) and (
             _overrides(model, "train_step")
             or _overrides(model, "compute_loss")
-            or (model.optimizer is not None and (has_targets or not model.loss))
+            or (model.optimizer is not None and (targets is not None or not model.loss))
         )
         """Whether the model can take a step of its own. If not, a stand-in loss is used."""
         self._snapshot = Snapshot(model)
@@ -96,7 +92,8 @@ class Observer:
                 loss = sum(terms, tf.zeros((), tf.float64))
             weights = handle.trainable_weights
             recorder.record_outputs(None, outputs)
-            recorder.record_gradients(list(zip(tape.gradient(loss, weights), weights, strict=True)))
+            for gradient, weight in zip(tape.gradient(loss, weights), weights, strict=True):
+                recorder.record_gradient(gradient, weight)
             return loss
 
         return (step if self.model.run_eagerly else tf.function(step))(self.batch.x)

@@ -12,16 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from multi_gpu.compat import backing_variable, keras
+from multi_gpu.compat.execution import enclosing_graphs, is_control_flow
 from multi_gpu.compat.graphs import eager_variable
-from multi_gpu.compat.introspection import (
-    in_control_flow,
-    layer_paths,
-    untraced_copy,
-    watch_gradients,
-)
-from multi_gpu.compat.types import (
-    Nest,
-)
+from multi_gpu.compat.introspection import layer_paths, untraced_copy
+from multi_gpu.compat.probing import APPLY_METHOD, intercept_gradients
+from multi_gpu.compat.types import Gradient, Nest, Weight
 from multi_gpu.diagnostics.snapshot import TracedFunction
 from multi_gpu.handles import unwrap
 
@@ -49,7 +44,8 @@ class Recorder:
         for part in parts:
             _retrace_privately(part)
             if hasattr(type(part), "apply_gradients") and not isinstance(part, keras.layers.Layer):
-                watch_gradients(part, self.record_gradients)
+                apply = getattr(part, APPLY_METHOD)
+                vars(part)[APPLY_METHOD] = intercept_gradients(part, apply, self.record_gradient)
         for path, layer in layers.items():
             # A wrapped model is skipped, as it shares its attributes with the plain one.
             if not isinstance(layer, keras.Model) or unwrap(layer) is layer:
@@ -74,15 +70,16 @@ class Recorder:
                 self._record(Quantity("outputs", layer, f"output in {self.activity}"), output)
 
     @tf.autograph.experimental.do_not_convert
-    def record_gradients(self, pairs: list[tuple[Any, Any]]) -> None:
-        for gradient, variable in pairs:
-            if gradient is not None:
-                layer, name = self.owners.get(id(backing_variable(variable)), (None, variable.name))
-                self._record(Quantity("gradients", layer, name), tf.convert_to_tensor(gradient))
+    def record_gradient(self, gradient: Gradient, weight: Weight) -> Gradient:
+        if gradient is not None:
+            layer, name = self.owners.get(id(backing_variable(weight)), (None, weight.name))
+            self._record(Quantity("gradients", layer, name), tf.convert_to_tensor(gradient))
+        return gradient
 
     def _record(self, quantity: Quantity, tensor: tf.Tensor) -> None:
         # An assignment in a loop would change how the loop is split. Its result is seen later on.
-        if in_control_flow() or tensor.dtype in (tf.resource, tf.variant, tf.string):
+        in_control_flow = any(map(is_control_flow, enclosing_graphs()))
+        if in_control_flow or tensor.dtype in (tf.resource, tf.variant, tf.string):
             return
         # A step can be traced more than once, so each graph counts from zero.
         counted = (tf.compat.v1.get_default_graph(), quantity)
