@@ -15,6 +15,7 @@ global_seed: Callable[[], int | None] = context.global_seed
 
 
 def tensorflow_has_started() -> bool:
+    """Whether it is too late to configure its devices and its cluster."""
     return context.context()._context_handle is not None
 
 

@@ -141,8 +141,3 @@ def pipeline_parts(dataset: tf.data.Dataset) -> Iterator[tuple[str, set[str]]]:
         pending += stage._inputs()
         graphs = (wrapper.function.graph for wrapper in stage._functions())
         yield type(stage).__name__, {kind for graph in graphs for kind in op_types(graph)}
-
-
-def has_started() -> bool:
-    """Whether it is too late to configure TensorFlow's devices."""
-    return bool(context.context()._initialized)

@@ -9,7 +9,6 @@ from unittest import mock
 import wrapt
 
 from multi_gpu.compat.models import keras
-from multi_gpu.compat.types import Layer
 
 
 def could_be_legacy() -> bool:
@@ -51,7 +50,3 @@ def compiled_metrics(model: keras.Model) -> list[keras.metrics.Metric]:
     """Keras 3 keeps them inside one metric of its own."""
     groups = (group for each in model.metrics for group in getattr(each, "_flat_metrics", [each]))
     return [metric for group in groups if group for metric in getattr(group, "metrics", [group])]
-
-
-def policy_name(layer: Layer) -> str:
-    return layer.dtype_policy.name

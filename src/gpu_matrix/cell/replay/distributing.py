@@ -15,7 +15,7 @@ from gpu_matrix.cell.replay import wrapper_edit
 from gpu_matrix.cell.reports import Reporter
 from gpu_matrix.cell.spread import measure_spread
 from gpu_matrix.protocol import CellSpec, Report, Request
-from multi_gpu.compat import execution, keras, models
+from multi_gpu.compat import collectives, keras, models
 from multi_gpu.compat.types import Nest
 from multi_gpu.devices import SIMULATE_VARIABLE
 
@@ -108,7 +108,7 @@ class Distribution:
                 cpu = tf.config.list_physical_devices("CPU")[0]
                 present = len(tf.config.get_logical_device_configuration(cpu) or [cpu])
                 count = len(names) or max(present, _STAND_IN_GPUS)
-                if present < count and execution.has_started():
+                if present < count and collectives.tensorflow_has_started():
                     restart({SIMULATE_VARIABLE: str(count)})
                 if present < count:
                     multi_gpu.simulate_devices(count)

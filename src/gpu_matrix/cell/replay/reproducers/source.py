@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from multi_gpu.compat import keras, probing, scripts
+from multi_gpu.compat import keras, probing
 
 SEEDING = "keras.utils.set_random_seed({})"
 
@@ -70,8 +70,8 @@ def constructor(thing: Any, outermost: bool = True, seeded: bool = False) -> str
                 raise
     if seeded and "seed" in config:
         arguments.append("seed=1")
-    if isinstance(thing, keras.layers.Layer) and "float16" in scripts.policy_name(thing):
-        arguments.append(f"dtype={literal(scripts.policy_name(thing))}")
+    if isinstance(thing, keras.layers.Layer) and "float16" in thing.dtype_policy.name:
+        arguments.append(f"dtype={literal(thing.dtype_policy.name)}")
     name = f"keras.{module}.{kind.__name__}"
     if outermost and len(name) + len(", ".join(arguments)) > _WIDTH - 12:
         lines = textwrap.indent("".join(f"{each},\n" for each in arguments), "    ")
