@@ -13,27 +13,23 @@ from .tasks import tasks_of
 
 @dataclass
 class Rehearsed:
-    """One step. The host awaits the result of the function `before`, and then calls `function`."""
+    """One step, as the concrete function that runs it."""
 
     function: object
     devices: int
-    before: object = None
 
     def __post_init__(self):
-        functions = [each for each in (self.before, self.function) if each is not None]
         names = stand_in_names(self.devices)
-        self.parts = [tasks_of(executed_graph(each), each.graph, names) for each in functions]
-        self.tasks = [task for part in self.parts for task in part]
+        self.tasks = tasks_of(executed_graph(self.function), self.function.graph, names)
         self.counts = counts_of(self.tasks, self.devices)
         self.copies_to_host = kernels.copies_to_host(self.tasks)
         sources = [given.task.device for given in self.copies_to_host]
         self.round_trips = [sources.count(device) for device in range(self.devices)]
-        self.round_trips[0] += len(self.parts) - 1
 
     def seconds(self, costs, link):
         speed = estimate.LINK_BYTES_PER_SECOND[link]
         stalls = max(self.round_trips) * costs.round_trip
-        return stalls + sum(estimate.step_seconds(part, costs, speed) for part in self.parts)
+        return stalls + estimate.step_seconds(self.tasks, costs, speed)
 
     def efficiency(self, plain, link):
         """Plain Keras's time on one GPU as a share of this step's. The range ends at 1."""
@@ -50,10 +46,9 @@ def rehearse(make, policy, devices, **compile_options):
     """The model, plain Keras's step on one GPU, and the wrapper's step on all."""
     with tracing.pretended_gpus(devices):
         subject = tracing.compiled(make, policy, **compile_options)
-        step, function = tracing.wrapped_step(subject, devices)
-        comparison = tracing.comparison_of(step)
+        function = tracing.wrapped_step(subject, devices)
         plain = tracing.plain_step(subject)
-    return subject.model, Rehearsed(plain, 1), Rehearsed(function, devices, comparison)
+    return subject.model, Rehearsed(plain, 1), Rehearsed(function, devices)
 
 
 def rehearse_mirrored(make, policy, devices):

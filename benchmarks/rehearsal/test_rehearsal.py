@@ -11,7 +11,6 @@ from multi_gpu.compat import KERAS_3, graphs, keras
 from multi_gpu.partition.emit import exchange, launches
 
 from . import estimate, kernels, models, tracing
-from .counts import counts_of
 from .executed import add_logical_cpus
 from .figures import Rehearsed, rehearse, rehearse_mirrored, transposed
 from .tasks import ALL_REDUCE, FREE, LAUNCH, Input, Task, Work
@@ -120,11 +119,28 @@ def test_most_gradients_leave_during_the_backward_pass(monkeypatch, least_bytes,
     assert share > 2 / 3 if is_early else share == 0
 
 
-def test_frozen_weights_cost_one_launch_and_one_round_trip():
-    wrapped = rehearse(lora, "float32", 2, jit_compile=True)[2]
-    comparison = counts_of(wrapped.parts[0], 2)
-    assert (comparison.launches, comparison.unfused_ops) == ([1, 0], [0, 0])
-    assert wrapped.round_trips == [1, 0]
+def test_frozen_weights_cost_no_round_trip():
+    assert rehearse(lora, "float32", 2, jit_compile=True)[2].round_trips == [0, 0]
+    # This op looks for writes. If it took its operands in host memory, it would get copies of them.
+    check = kernels.gpu_kernel(tf.compat.v1.NodeDef(op="_ScopedAllocatorConcat"))
+    assert (check.device_type, check.host_memory_arg) == ("GPU", [])
+
+
+def test_weights_leave_in_the_order_in_which_the_shards_need_them():
+    def make():
+        hidden = [layers.Dense(2048), layers.BatchNormalization(), layers.Dense(4096)]
+        model = keras.Sequential([keras.Input((16,)), *hidden, layers.Dense(10, "softmax")])
+        return models.classifier(model, keras.optimizers.SGD(), 64)
+
+    def earlier(task):
+        return {each for given in task.inputs for each in (given.task, *earlier(given.task))}
+
+    tasks = rehearse(make, "float32", 2, jit_compile=True)[2].tasks
+    sent = {g.size: g.task for t in tasks for g in t.inputs if (g.task.device, t.device) == (0, 1)}
+    first, second, third = (sent[4 * size] for size in (16 * 2048, 2048 * 4096, 4096 * 10))
+    assert "ConcatV2" in {task.node.op for task in earlier(first)}  # It packs the small weights.
+    assert first in earlier(second)
+    assert second in earlier(third)
 
 
 @pytest.mark.parametrize("policy", tracing.POLICIES)

@@ -71,17 +71,11 @@ def _build(subject):
 
 
 def wrapped_step(subject, devices, shards=None):
-    """The wrapper's `Step`, and its concrete function."""
+    """The concrete function of the wrapper's step."""
     _build(subject)
     sharding = to_multi_gpu(subject.model, devices, shards).sharding
     step = Step(subject.model, "train", sharding, calls.wants_xla(subject.model))
-    return step, step.function.get_concrete_function(subject.batch(devices))
-
-
-def comparison_of(step):
-    """The concrete function that looks for changed frozen weights before each step, if any."""
-    function = step._mirrors.comparison(step._tracer.sharding, step._tracer.xla)
-    return function and function.get_concrete_function()
+    return step.function.get_concrete_function(subject.batch(devices))
 
 
 def plain_step(subject):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
@@ -77,6 +78,7 @@ class Exchange:
         self._cluster = sharding.cluster if len(self.local) < len(shards) else None
         self._any_order = all_reduce and sharding.fixed_shards is None
         self._between_workers: list[tf.Tensor] = []
+        self._last_sent: dict[str, list[tf.Operation]] = defaultdict(list)
 
     def measuring(self, measure: Measure) -> "Exchange":
         exchange = copy.copy(self)
@@ -157,8 +159,10 @@ class Exchange:
             if target == source:
                 carried[target] = list(tensors)
                 continue
-            with tf.device(source):
-                bucket = packed(tensors) if bucket is None else bucket
+            if bucket is None:
+                with tf.device(source):
+                    bucket = packed(tensors)
+                self._last_sent[source] = [bucket.op]
             with tf.device(target):
                 arrived = barrier(bucket)
                 parts = unpacked(arrived, [tensor.shape for tensor in tensors])
@@ -168,15 +172,23 @@ class Exchange:
         return carried
 
     def copies(self, value: Value, tensor: tf.Tensor) -> dict[str, tf.Tensor]:
-        """A copy on each device. Large tensors are relayed, so no device sends more than one."""
+        """A copy on each device. Large tensors are relayed, so no device sends more than one.
+
+        Weights leave a GPU in the order in which the shards need them, so that those start sooner.
+        """
+        is_weight = value.node is not None and value.node.type == "ReadVariableOp"
         first = self._devices.index(self.home) if self.home in self._devices else 0
         copies = {}
         for device in (*self._devices[first:], *self._devices[:first]):
-            with tf.device(device):
+            is_queued = is_weight and device == self.home and self.shares_statistics
+            earlier = self._last_sent[device] if is_queued else []
+            with tf.device(device), tf.control_dependencies(earlier):
                 # Without an Identity, a loop would keep a list on its old device and send it each
                 # time.
                 is_list = tensor.dtype == tf.variant
                 copies[device] = tf.identity(tensor) if is_list else barrier(tensor)
+            if is_queued:
+                self._last_sent[device] = [copies[device].op]
             if value.nbytes >= LARGE_BYTES:
                 tensor = copies[device]
         return copies

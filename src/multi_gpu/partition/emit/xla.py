@@ -17,6 +17,8 @@ from multi_gpu.partition.rules.arithmetic import BROADCASTING
 from multi_gpu.sharding import Sharding
 
 _ELEMENTWISE = {*BROADCASTING.split(), "BiasAdd"}
+# XLA computes the operand of such an op on the fly. A product or a maximum needs it stored.
+_FUSING = {*_ELEMENTWISE, "Mean", "Pad", "ReluGrad", "Sum"}
 
 
 @dataclass
@@ -81,12 +83,12 @@ def _is_cheap_to_repeat(op: tf.Operation) -> bool:
     """Whether a later launch should compute this op again, as XLA would within one function.
 
     The op's one large operand is then kept in place of its result, such as a float16 tensor in
-    place of its cast to float32. A product or a maximum needs its operand stored in any case.
+    place of its cast to float32.
     """
     if op.type not in _ELEMENTWISE or op.control_inputs or not size_of(result := op.outputs[0]):
         return False
     large = [t for t in op.inputs if t.shape == result.shape or not size_of(t)]
-    users = {user.type for user in result.consumers()} - _ELEMENTWISE - {"Sum", "Mean"}
+    users = {user.type for user in result.consumers()} - _FUSING
     return len(large) == 1 and 0 < size_of(large[0]) <= size_of(result) and not users
 
 

@@ -40,7 +40,7 @@ def plan_routes(plan: Plan, frozen: Collection[Value], shares_statistics: bool) 
     in_place = _made_in_place(plan, mirrored, early, statistics)
     sent = _needed_by_shards(plan, in_place.__contains__)
     if mirrored := mirrored & sent:
-        # Each step now waits for a check of the mirrors, so small variables are mirrored for free.
+        # Each step now checks the mirrors anyway, so small variables are mirrored for free.
         mirrored |= {value for value in early if value in sent and _handle(value) in frozen}
     return Routes(
         mirrored=mirrored,

@@ -11,8 +11,7 @@ from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.values import Node, Program, Value
 from multi_gpu.partition.read.folding import folded
 
-# A mirrored table is compared with its variable in each step. That takes as long as sending rows
-# that are about this many times smaller than the table.
+# A table's copies take memory, so a batch must look up at least about one part in this many.
 _MOST_TABLE_BYTES_FOR_EACH_LOOKED_UP = 64
 _PASS_A_TABLE_ON = ("ReadVariableOp", "Identity", "Cast", "Transpose")
 

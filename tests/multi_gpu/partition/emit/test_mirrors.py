@@ -1,11 +1,16 @@
 """Frozen weights stay on the devices, and any write to one is still seen."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from multi_gpu import placement, to_multi_gpu, weights_sha256
-from multi_gpu.compat import backing_variable, keras
+from multi_gpu.compat import backing_variable, graphs, keras
+from multi_gpu.compat.buffers import sharing_check
+from multi_gpu.devices import available_devices
+from multi_gpu.partition.emit import mirrors
 
 WIDTH = 256
 X, Y = np.random.default_rng(0).normal(size=(2, 8, WIDTH)).astype("float32")
@@ -47,11 +52,19 @@ def writes(model, folder):
     yield
     tf.function(lambda: kernel.assign_add(tf.ones(kernel.shape) / WIDTH))()
     yield
-    checkpoint = tf.train.Checkpoint(kernel=backing_variable(kernel))
+    variable = backing_variable(kernel)
+    tf.function(lambda: [variable.assign(variable / 2), None][1], jit_compile=True)()
+    yield
+    keras.optimizers.SGD(0.5).apply_gradients([(tf.ones(kernel.shape) / WIDTH, variable)])
+    yield
+    with ThreadPoolExecutor() as other_thread:
+        other_thread.submit(variable[1].assign, tf.zeros(WIDTH)).result()
+    yield
+    checkpoint = tf.train.Checkpoint(kernel=variable)
     saved = checkpoint.write(str(folder / "kernel"))
     # After a sparse write, TensorFlow changes a variable's memory in place.
     for value in (3.0, -3.0):
-        backing_variable(kernel).scatter_nd_update([[0, 0]], [value])
+        variable.scatter_nd_update([[0, 0]], [value])
         yield
     checkpoint.read(saved)
     yield
@@ -73,12 +86,45 @@ def test_every_kind_of_write_is_seen(all_devices, tmp_path):
 
 
 @pytest.mark.usefixtures("xla_allowed")
-def test_the_compiled_comparison_sees_every_kind_of_write(all_devices, tmp_path):
+def test_a_compiled_step_sees_every_kind_of_write(all_devices, tmp_path):
     plain, parallel = tuned(), to_multi_gpu(tuned(xla=True), min(all_devices, 2))
     found, expected = (
         [m.train_on_batch(X, Y) for _ in writes(m, tmp_path)] for m in (parallel, plain)
     )
     np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("xla", "variables_on"), [(False, None), (False, "all"), (True, None)])
+@pytest.mark.usefixtures("xla_allowed")
+def test_only_what_was_written_is_sent(all_devices, monkeypatch, capfd, xla, variables_on):
+    if all_devices < 2:
+        pytest.skip("one device has no copies")
+    parallel = to_multi_gpu(tuned(xla=xla), 2, variables_on=variables_on)
+    kernel, send, sent = parallel.layers[1].kernel, mirrors._Mirrored.send, []
+    monkeypatch.setattr(mirrors._Mirrored, "send", lambda one: sent.append(send(one)))
+
+    def sends_in_two_steps():
+        sent.clear()
+        for _ in range(2):
+            parallel.train_on_batch(X, Y)
+        return len(sent)
+
+    assert sends_in_two_steps() == 0
+    backing_variable(kernel).scatter_nd_update([[0, 0]], [1.0])
+    assert sends_in_two_steps() == 1
+    assert "check fail" not in capfd.readouterr().err
+
+
+def test_looking_for_writes_moves_no_data_and_gives_the_host_no_result(all_devices):
+    pairs = []
+    for device in available_devices()[:all_devices]:
+        variable = graphs.eager_variable(X, device)
+        pairs.append((variable.handle, graphs.eager_variable(variable, device)))
+    with graphs.executed_graphs() as functions:
+        assert sharing_check(pairs)()
+    kinds = {node.op for f in functions for graph in f.partition_graphs for node in graph.node}
+    assert kinds - {"NoOp"} == {"_Arg", "ReadVariableOp", "_ScopedAllocatorConcat"}
+    assert kinds - {"NoOp"} == {"_Arg", "ReadVariableOp", "_ScopedAllocatorConcat"}
 
 
 def test_a_frozen_mask_of_bools_is_mirrored_too(all_devices):
