@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 import tensorflow as tf
 
 from multi_gpu.partition.emit.emitter import Emitter
-from multi_gpu.partition.ir.layout import WHOLE, Need, Plan, Sizes
+from multi_gpu.partition.ir.layout import WHOLE, Need, Plan
 from multi_gpu.partition.ir.values import Node, Value
 
 
@@ -31,11 +31,9 @@ class BackwardPass:
                 if split is None:
                     yield from ((value, None) for value in node.inputs)
                     continue
-                for value, need in split.needs(node):
-                    if split.spans and need == WHOLE:  # Whole ops in its blocks may take it too.
-                        yield value, None
-                    elif need is not None and not isinstance(need, Sizes):
-                        yield value, need
+                for value, layout in split.tensors_taken(node):
+                    # The whole ops in a spanning block may take a whole value too.
+                    yield value, None if split.spans and layout == WHOLE else layout
 
     def emit(
         self,

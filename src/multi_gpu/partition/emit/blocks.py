@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,6 @@ from multi_gpu.partition.ir.layout import (
     COPIES,
     PRIVATE,
     WHOLE,
-    Layout,
     Need,
     Partial,
     Plan,
@@ -42,6 +41,10 @@ def scope(name: str, device: str) -> Iterator[None]:
     graph = tf.compat.v1.get_default_graph()
     with graph.name_scope(f"{name}/" if name else None), graph.device(device):
         yield
+
+
+def on_shard(shard: Share) -> AbstractContextManager[None]:
+    return scope(f"{SHARD_SCOPE}{shard.index}", shard.device)
 
 
 class BlockEmitter:
@@ -69,7 +72,7 @@ class BlockEmitter:
         self.shards = [replace(s, measure=functools.partial(self._measure, s)) for s in shards]
 
     def _measure(self, shard: Share | None, sizes: Sequence[Size]) -> tf.Tensor:
-        with scope(f"{SHARD_SCOPE}{shard.index}", shard.device) if shard else nullcontext():
+        with on_shard(shard) if shard else nullcontext():
             return self._measures[shard.index if shard else None].vector(sizes)
 
     def _tensor_to_measure(self, index: int | None, value: Value, axis: int | None) -> tf.Tensor:
@@ -130,11 +133,10 @@ class BlockEmitter:
     def run(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             for split in self.plan.runs[node]:
-                if split is None:
-                    if node.type != "Const":
-                        self._run_whole(node)
-                    continue
-                self._run_shards(node, split)
+                if split is not None:
+                    self._run_shards(node, split)
+                elif node.type != "Const":
+                    self._run_whole(node)
 
     def _run_shards(self, node: Node, split: Split) -> None:
         for shard in self.shards:
@@ -151,12 +153,11 @@ class BlockEmitter:
 
     def _run_split(self, node: Node, split: Split, shard: Share) -> None:
         inputs = [self.piece(value, need, shard) for value, need in split.needs(node)]
-        name = f"{SHARD_SCOPE}{shard.index}"
         if split.blocks or split.emit:
-            with scope(f"{name}/{node.name}", shard.device):
+            with scope(f"{SHARD_SCOPE}{shard.index}/{node.name}", shard.device):
                 outputs = self._custom_op(node, split, inputs, shard)
         else:
-            with scope(name, shard.device):
+            with on_shard(shard):
                 outputs = copy_node(node, inputs, node.name, shard.adds_in_order)
         for value, layout, tensor in zip(node.outputs, split.outputs, outputs, strict=True):
             if tensor is not None:
@@ -199,20 +200,17 @@ class BlockEmitter:
         return self._pieces[key]
 
     def _make_piece(self, value: Value, need: Need, shard: Share) -> tf.Tensor:
-        if isinstance(need, Sizes):
-            # A Reshape's split names its own output as this operand, so `value` may not be an
-            # integer.
-            dtype = value.dtype if value.dtype == tf.int64 else tf.int32
-            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
-                return tf.cast(shard.measure(need.of(shard)), dtype)
         if isinstance(need, Rows):
             return self._slice(value, need.axis, shard)
-        if isinstance(need, Partial) and shard.index > 0:
-            # A whole value must enter a sum only once, so all shards but the first take zeros.
-            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+        with on_shard(shard):
+            if isinstance(need, Sizes):
+                # A Reshape's split names its own output here, so `value` may not be an integer.
+                dtype = value.dtype if value.dtype == tf.int64 else tf.int32
+                return tf.cast(shard.measure(need.of(shard)), dtype)
+            if isinstance(need, Partial) and shard.index > 0:
+                # A whole value must enter a sum only once, so all shards but the first take zeros.
                 return tf.zeros(shard.measure(value.dims), value.dtype)
-        if value.is_literal and value.sizes is not None:
-            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+            if value.is_literal and value.sizes is not None:
                 return self._from_sizes(value, shard)
         return self._copy(value, shard)
 
@@ -281,14 +279,12 @@ def _emit_blocks(
         for value, tensor in zip(plan.program.inputs, parameters, strict=True):
             emitter.bind(value, plan.layout(value), tensor, shard)
         emitter.run(plan.program.nodes)
-        results: list[tuple[Value, Layout]] = list(
-            zip(plan.program.outputs, plan.results, strict=True)
-        )
+        results = zip(plan.program.outputs, plan.results, strict=True)
         return [emitter.piece(value, layout, *emitter.shards) for value, layout in results]
 
     runs = [functools.partial(run_block, plan) for plan in split.blocks]
     if node.type in CALLS:
-        return _at_carried(node, under_xla(*runs))
+        return node.at_carried(under_xla(*runs))
     if node.type not in LOOPS:
         return node.with_branch_outputs(branch_like(node.op, inputs[0], runs))
     condition, body = runs
@@ -300,9 +296,4 @@ def _emit_blocks(
         shape_invariants=shapes,
         parallel_iterations=node.attr("parallel_iterations"),
     )
-    return _at_carried(node, finals)
-
-
-def _at_carried(node: Node, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    by_index = dict(zip(node.carried, tensors, strict=True))
-    return [by_index.get(index) for index in range(len(node.outputs))]
+    return node.at_carried(finals)

@@ -8,11 +8,11 @@ import tensorflow as tf
 from multi_gpu.compat.op_types import BRANCHES, LOOPS
 from multi_gpu.partition.emit.blocks import (
     EXCHANGE_SCOPE,
-    SHARD_SCOPE,
     BlockEmitter,
     constant,
     copy_node,
     is_constant,
+    on_shard,
     scope,
     under_xla,
 )
@@ -150,8 +150,8 @@ class Emitter(BlockEmitter):
     ) -> list[tf.Tensor]:
         tensors, home = self._tensors_in(value, source), home or self._home_of(value)
         with scope(EXCHANGE_SCOPE, home):
-            exchange = self._exchange.measuring(functools.partial(self._measure, None))
-            return exchange.redistribute(value, tensors, source, target, home, self._checks_here())
+            exchange = self._exchange.at(home, functools.partial(self._measure, None))
+            return exchange.redistribute(value, tensors, source, target, self._checks_here())
 
     def _bind_pieces(self, value: Value, layout: Layout, tensors: list[tf.Tensor]) -> None:
         for shard, tensor in zip(self.shards, tensors, strict=True):
@@ -170,7 +170,7 @@ class Emitter(BlockEmitter):
 
     def _copy(self, value: Value, shard: Share) -> tf.Tensor:
         if is_constant(value) and value.nbytes < 1024:
-            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+            with on_shard(shard):
                 return constant(value)
         self._bind_pieces(value, WHOLE, self._redistributed(value, WHOLE, COPIES))
         return self._pieces[value, WHOLE, shard.index]

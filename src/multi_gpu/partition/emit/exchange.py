@@ -78,11 +78,13 @@ class Exchange:
         self._cluster = sharding.cluster if len(self.local) < len(shards) else None
         self._any_order = all_reduce and sharding.fixed_shards is None
         self._between_workers: list[tf.Tensor] = []
+        # For each device, the op that the next weight to leave it waits for.
         self._last_sent: dict[str, list[tf.Operation]] = defaultdict(list)
 
-    def measuring(self, measure: Measure) -> "Exchange":
+    def at(self, home: str, measure: Measure) -> "Exchange":
+        """A copy with another home, which computes open sizes with `measure`."""
         exchange = copy.copy(self)
-        exchange._measure = measure
+        exchange.home, exchange._measure = home, measure
         return exchange
 
     def without_all_reduce(self) -> "Exchange":
@@ -113,34 +115,28 @@ class Exchange:
         tensors: list[tf.Tensor],
         source: Layout,
         target: Layout,
-        home: str,
-        checks: Sequence[tf.Operation] = (),
+        checks: Sequence[tf.Operation],
     ) -> list[tf.Tensor]:
         """Changes a value's layout. Returns one tensor on `home`, or one for each local shard.
 
         `checks` are the step's assertions so far, which must pass before an all-reduce starts.
         """
-        there = copy.copy(self)
-        there.home = home
         match source, target:
             case Held.WHOLE, Held.COPIES:
-                copies = there.copies(value, tensors[0])
+                copies = self.copies(value, tensors[0])
                 return [copies[shard.device] for shard in self.local]
             case Held.WHOLE, Rows(axis):
-                return [there._rows(value, tensors[0], axis, shard) for shard in self.local]
-            case Held.OWN_ROWS, Rows(0):
-                with tf.device(home):
-                    pieces = tf.split(tensors[0], [shard.rows for shard in self.local])
-                return [
-                    _sent_to(s.device, piece) for s, piece in zip(self.local, pieces, strict=True)
-                ]
-            case Held.OWN_ROWS, Held.WHOLE if self.sharding.cluster:
-                return [self.sharding.cluster.join_rows(tensors[0])]
+                return [self._rows(value, tensors[0], axis, shard) for shard in self.local]
             case Rows(axis), Held.WHOLE:
-                return [there.join(value, axis, tensors)]
+                return [self.join(value, axis, tensors)]
             case Partial() as partial, Held.WHOLE:
-                return [there.combine(value, partial, tensors, checks)]
+                return [self.combine(value, partial, tensors, checks)]
         raise NotImplementedError(f"No way leads from {source} to {target}.")
+
+    def deal_own_rows(self, part: tf.Tensor) -> list[tf.Tensor]:
+        """Gives each local shard its rows of this worker's part of a batch."""
+        pieces = tf.split(part, [shard.rows for shard in self.local])
+        return [_sent_to(s.device, piece) for s, piece in zip(self.local, pieces, strict=True)]
 
     def send_together(
         self, tensors: Sequence[tf.Tensor], source: str, targets: Iterable[str]

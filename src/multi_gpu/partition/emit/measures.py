@@ -7,13 +7,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import tensorflow as tf
 
 from multi_gpu.partition.ir.shares import selection_of
-from multi_gpu.partition.ir.sizes import Formula, Open, Size, Unknown
+from multi_gpu.partition.ir.sizes import OPERATIONS, Formula, Open, Size, Unknown
 from multi_gpu.partition.ir.values import Value
 
 _OPERATIONS: dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
-    "add": tf.add,
-    "floordiv": tf.math.floordiv,
-    "mod": tf.math.floormod,
+    **OPERATIONS,
     "max": tf.maximum,
     "min": tf.minimum,
     "broadcast": lambda one, other: tf.where(tf.equal(one, 1), other, one),

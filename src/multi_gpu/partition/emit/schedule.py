@@ -17,6 +17,10 @@ def shard_of(op: tf.Operation) -> int | None:
     return int(scope) if op.name.startswith(SHARD_SCOPE) and scope.isdecimal() else None
 
 
+def sources_of(op: tf.Operation) -> list[tf.Operation]:
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+
 def state_order(ops: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
     """For each op, the earlier ops that `tf.function` may make it wait for, as they share state."""
     earlier: dict[tf.Operation, list[tf.Operation]] = defaultdict(list)
@@ -46,11 +50,7 @@ def take_turns(graph: tf.Graph, shards: Sequence[Shard]) -> None:
     turns: dict[tuple[int, str], dict[int, list[tf.Operation]]] = defaultdict(dict)
     for op in reversed(ops):
         shard = owner.get(op)
-        for source in (
-            *(tensor.op for tensor in op.inputs),
-            *op.control_inputs,
-            *earlier_state[op],
-        ):
+        for source in (*sources_of(op), *earlier_state[op]):
             leaves_shard = owner.get(source) not in (None, shard)
             stage[source] = max(stage[source], stage[op] + 1 if leaves_shard else stage[op])
         if shard is not None:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from multi_gpu.compat.op_types import BRANCHES
 from multi_gpu.devices import local_name
-from multi_gpu.partition.emit.blocks import EXCHANGE_SCOPE, SHARD_SCOPE, copy_node, scope
+from multi_gpu.partition.emit.blocks import EXCHANGE_SCOPE, copy_node, on_shard, scope
 from multi_gpu.partition.emit.emitter import Emitter
 from multi_gpu.partition.emit.exchange import (
     WIDE_TYPES,
@@ -22,7 +22,7 @@ from multi_gpu.partition.emit.mirrors import Mirrors
 from multi_gpu.partition.emit.moments import merged_moment, own_deviations
 from multi_gpu.partition.emit.rebuilding import rebuild_near_variables
 from multi_gpu.partition.emit.streams import Streams, has_stream
-from multi_gpu.partition.ir.layout import WHOLE, Held, Layout, Partial, Plan, Rows
+from multi_gpu.partition.ir.layout import WHOLE, Layout, Partial, Plan, Rows
 from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.ir.values import CALLS, Node, Value
 from multi_gpu.partition.plan.homes import homes_near
@@ -61,17 +61,13 @@ class StepEmitter(Emitter):
 
     def feed_own_rows(self, value: Value, part: tf.Tensor) -> None:
         """Binds an input to this worker's part of it. Other parts are fetched only if needed."""
-        host, rows = self._sharding.host, Rows(0)
-        stays = self.plan.layout(value) == rows and self._sharding.divides_workers_evenly(
-            value.shape[0]
-        )
-        with scope(EXCHANGE_SCOPE, host):
-            target = rows if stays else WHOLE
-            tensors = self._exchange.redistribute(value, [part], Held.OWN_ROWS, target, host)
-        if stays:
-            self._bind_pieces(value, rows, tensors)
-        else:
-            self.feed(value, tensors[0], host)
+        sharding, is_split = self._sharding, self.plan.layout(value) == Rows(0)
+        assert sharding.cluster is not None
+        with scope(EXCHANGE_SCOPE, sharding.host):
+            if is_split and sharding.divides_workers_evenly(value.shape[0]):
+                self._bind_pieces(value, Rows(0), self._exchange.deal_own_rows(part))
+            else:
+                self.feed(value, sharding.cluster.join_rows(part), sharding.host)
 
     def run(self, nodes: Sequence[Node]) -> None:
         early = [value.node for value in self._routes.early if value.node]
@@ -126,7 +122,7 @@ class StepEmitter(Emitter):
         samples = {mean: self._samples_of(mean) for mean in values if mean in self._moments}
         buckets = []
         for at, shard in enumerate(self.shards):
-            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+            with on_shard(shard):
                 own = [pieces[at] for pieces in terms.values()]
                 for mean, pieces in samples.items():
                     own.append(own_deviations(pieces[at], terms[mean][at], at, len(pieces)))
@@ -134,7 +130,7 @@ class StepEmitter(Emitter):
         with scope(EXCHANGE_SCOPE, self._exchange.home):
             totals = self._exchange.all_reduce(buckets, self._checks_here(), is_awaited)
         for shard, total in zip(self.shards, totals, strict=True):
-            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+            with on_shard(shard):
                 parts = iter(unpacked(total, [tensor.shape for tensor in own]))
                 found = {
                     value: finish_total(next(parts), layout, value, shard.measure)
@@ -190,7 +186,7 @@ class StepEmitter(Emitter):
                 return barrier(self.whole(value) if read is None else read)
         if node and value in routes.in_place:
             inputs = [self.piece(operand, WHOLE, shard) for operand in node.inputs]
-            with scope(f"{SHARD_SCOPE}{shard.index}", shard.device):
+            with on_shard(shard):
                 return barrier(copy_node(node, inputs, node.name)[0])
         return super()._copy(value, shard)
 

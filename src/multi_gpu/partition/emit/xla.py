@@ -11,7 +11,7 @@ from multi_gpu.compat.types import ConcreteFunction
 from multi_gpu.partition.emit.blocks import SHARD_SCOPE, scope
 from multi_gpu.partition.emit.compilable import READS_ONLY_SHAPES, DataFlow, compilable
 from multi_gpu.partition.emit.launches import Edges, Launch, plan_launches, size_of
-from multi_gpu.partition.emit.schedule import shard_of, state_order
+from multi_gpu.partition.emit.schedule import shard_of, sources_of, state_order
 from multi_gpu.partition.ir.values import CALLS
 from multi_gpu.partition.rules.arithmetic import BROADCASTING
 from multi_gpu.sharding import Sharding
@@ -56,12 +56,12 @@ def _live_ops(graph: tf.Graph, results: Sequence[tf.Tensor]) -> Edges:
     live, ops = {tensor.op for tensor in results}, []
     for op in reversed(graphs.ops_in_order(graph)):
         if op in live or _has_effects(op):
-            live.update((tensor.op for tensor in op.inputs), op.control_inputs)
+            live.update(sources_of(op))
             ops.append(op)
     ops.reverse()
     stateful = filter(graphs.is_stateful, ops)
     earlier = state_order([op for op in stateful if not graphs.runs_independently(op)])
-    return {op: [*(t.op for t in op.inputs), *op.control_inputs, *earlier[op]] for op in ops}
+    return {op: sources_of(op) + earlier[op] for op in ops}
 
 
 def _free_of_data(sources: Edges, suited: Collection[tf.Operation]) -> set[tf.Operation]:
@@ -118,7 +118,7 @@ def _bodies(
         found = set(pending)
         while pending:
             op = pending.pop()
-            for source in {*(tensor.op for tensor in op.inputs), *op.control_inputs} - found:
+            for source in set(sources_of(op)) - found:
                 if runs_in(launch, source):
                     found.add(source)
                     pending.append(source)

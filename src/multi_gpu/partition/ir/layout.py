@@ -19,7 +19,6 @@ class Held(Enum):
 
     WHOLE = "one device has all of it"
     COPIES = "every shard has computed all of it"
-    OWN_ROWS = "every worker's host has an equal part of the rows"
     ITEMS = "every shard has a list with an item for each of its rows"
     PRIVATE = "every shard has scratch data that means nothing to the others"
 
@@ -86,6 +85,10 @@ class Split:
     def needs(self, node: Node) -> list[tuple[Value, Need]]:
         operands = node.inputs if self.operands is None else self.operands
         return list(zip(operands, self.inputs, strict=True))
+
+    def tensors_taken(self, node: Node) -> list[tuple[Value, Layout]]:
+        """The operands that the split takes as tensors, each with its layout."""
+        return [(value, need) for value, need in self.needs(node) if isinstance(need, Layout)]
 
 
 @dataclass(eq=False)

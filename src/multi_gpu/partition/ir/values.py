@@ -49,10 +49,6 @@ class Contents(NamedTuple):
         return Contents(length, self.shapes | other.shapes, declared)
 
     @property
-    def element_shape(self) -> tf.TensorShape:
-        return static_part(self.element)
-
-    @property
     def element(self) -> KnownShape | None:
         return next(iter(self.shapes)) if len(self.shapes) == 1 else None
 
@@ -184,6 +180,10 @@ class Value:
             open_sizes=dict(self.open_sizes),
         )
 
+    def stand_in(self) -> tf.Tensor:
+        """A placeholder with what is known of this value, in a graph that never runs."""
+        return graphs.stand_in(self.source, self.shape)
+
     def widen(self, other: Value) -> None:
         """Forgets whatever is known about this value but is not also true of `other`."""
         self.shape = self.shape.most_specific_compatible_shape(other.shape)
@@ -230,6 +230,11 @@ class Node:
         """One tensor for each of `outputs`, which has the `by_branch` values after the op's own."""
         pairs = zip(self.outputs, tensors, strict=False)
         return [*tensors, *(tensor for value, tensor in pairs for _ in value.by_branch)]
+
+    def at_carried(self, items: Sequence[Any], otherwise: Any = None) -> list[Any]:
+        """One entry for each of `outputs`, given the `items` of the carried ones."""
+        by_index = dict(zip(self.carried, items, strict=True))
+        return [by_index.get(index, otherwise) for index in range(len(self.outputs))]
 
     def walk(self) -> Iterator[Node]:
         """The ops that do this node's work: itself, or those in its blocks."""

@@ -22,7 +22,6 @@ from multi_gpu.partition.ir.layout import (
     Need,
     Plan,
     Rows,
-    Sizes,
     Split,
 )
 from multi_gpu.partition.ir.shares import Units, selection_of
@@ -118,11 +117,8 @@ class LayoutPlanner:
                 self.whole_with_rows.update(filter(self._could_hold_rows, node.outputs))
 
     def _holds_rows(self, value: Value) -> bool:
-        return (
-            value in self.whole_with_rows
-            or isinstance(layout := self.layout(value), Rows)
-            or layout == ITEMS
-        )
+        layout = self.layout(value)
+        return value in self.whole_with_rows or isinstance(layout, Rows) or layout == ITEMS
 
     def _could_hold_rows(self, value: Value) -> bool:
         return value.is_opaque or not value.is_static or any(map(self._counts_rows, value.dims))
@@ -222,7 +218,8 @@ class LayoutPlanner:
                 demands[value] = demands[value] or {self.layout(value): None}
             plan.runs[node] = self._runs_of(node, demands)
             for split in plan.runs[node]:
-                for value, layout in _layouts_taken(node, split):
+                taken = split.tensors_taken(node) if split else [(v, WHOLE) for v in node.inputs]
+                for value, layout in taken:
                     demands[value][layout] = node
             if plan.runs[node]:
                 measured.update(node.measured_on)
@@ -284,31 +281,18 @@ class LayoutPlanner:
     def _check_conversion(self, value: Value, need: Layout, user: Node | None) -> None:
         """Raises `MustRunWhole` unless the value can be brought from its own layout to `need`."""
         layout = self.layout(value)
-        if layout == need or not fits(value, need, self.context.units):
-            possible = layout == need
-        elif layout in (WHOLE, COPIES):
-            possible = need == WHOLE or (_follows_from_whole(need) and not value.is_opaque)
-        else:
-            can_join = self.spans and layout != PRIVATE and not value.is_opaque
-            if not can_join:
-                raise MustRunWhole(value.node)
-            possible = need == WHOLE or _follows_from_whole(need)
-        if not possible:
+        if layout == need:
+            return
+        if not fits(value, need, self.context.units):
             raise MustRunWhole(user)
-
-
-def _layouts_taken(node: Node, split: Split | None) -> list[tuple[Value, Layout]]:
-    """The operands that one run of a node takes as tensors, each with its layout."""
-    if split is None:
-        return [(value, WHOLE) for value in node.inputs]
-    pairs = split.needs(node)
-    return [(v, need) for v, need in pairs if need is not None and not isinstance(need, Sizes)]
+        can_join = self.spans and layout != PRIVATE and not value.is_opaque
+        if layout not in (WHOLE, COPIES) and not can_join:
+            raise MustRunWhole(value.node)
+        # A whole tensor can be sliced, or be one term of a plain sum whose other terms are zero.
+        follows_from_whole = (isinstance(need, Rows) or need == SUM) and not value.is_opaque
+        if need != WHOLE and not follows_from_whole:
+            raise MustRunWhole(user)
 
 
 def _is_per_shard(layout: Need) -> bool:
     return isinstance(layout, Rows) or layout in (ITEMS, PRIVATE)
-
-
-def _follows_from_whole(need: Layout) -> bool:
-    """A whole value can be sliced, or be one term of a plain sum whose other terms are zero."""
-    return isinstance(need, Rows) or need == SUM

@@ -78,12 +78,11 @@ class _Planner(LayoutPlanner):
         if is_copyable and (split := self._split_row_loop(node) or self._try_blocks(node, False)):
             return split
         can_span = self.spans and node.type not in CALLS
-        if can_span and is_heavy(node) and any(map(self._holds_rows, node.inputs)):
-            split = self._try_blocks(node, spans=True) if _keeps_state_in_variables(node) else None
-            runs = (
-                item for block in (split.blocks if split else ()) for item in block.runs.items()
-            )
-            return split if any(is_heavy(inner) and any(each) for inner, each in runs) else None
+        is_worth_spanning = is_heavy(node) and any(map(self._holds_rows, node.inputs))
+        if can_span and is_worth_spanning and _keeps_state_in_variables(node):
+            split = self._try_blocks(node, spans=True)
+            if split and any(map(_divides_heavy_work, split.blocks)):
+                return split
         return None
 
     def _split_row_loop(self, node: Node) -> Split | None:
@@ -92,7 +91,7 @@ class _Planner(LayoutPlanner):
         if loop is None or not loop.is_divisible():
             return None
         starts = [node.inputs[index] for index in node.carried]
-        split = Split(list(loop.carried), _at_carried(node, loop.carried), operands=starts)
+        split = Split(list(loop.carried), node.at_carried(loop.carried, WHOLE), operands=starts)
         split.inputs = [
             WHOLE if layout == PRIVATE and start.is_index else layout
             for start, layout in zip(starts, loop.carried, strict=True)
@@ -140,7 +139,7 @@ class _Planner(LayoutPlanner):
         planner = self._block(node.blocks[0], spans=False, is_compiled=True)
         results = list(map(planner.layout, node.blocks[0].outputs))
         blocks = (planner.trace_demands(results),)
-        return Split([], _at_carried(node, results), operands=[], blocks=blocks)
+        return Split([], node.at_carried(results, WHOLE), operands=[], blocks=blocks)
 
     def _split_loop(self, node: Node, spans: bool) -> Split:
         condition, body = node.blocks
@@ -159,7 +158,7 @@ class _Planner(LayoutPlanner):
             self._block(condition, spans, carried).trace_demands([WHOLE]),
             planner.trace_demands(carried),
         )
-        return Split(list(carried), _at_carried(node, carried), operands=starts, blocks=blocks)
+        return Split(list(carried), node.at_carried(carried, WHOLE), operands=starts, blocks=blocks)
 
     def _split_branch(self, node: Node, spans: bool) -> Split:
         planners = [self._block(program, spans) for program in node.blocks]
@@ -183,16 +182,14 @@ class _Planner(LayoutPlanner):
         return Split([WHOLE], outputs, operands=node.inputs[:1], blocks=blocks)
 
 
+def _divides_heavy_work(plan: Plan) -> bool:
+    return any(is_heavy(node) and any(runs) for node, runs in plan.runs.items())
+
+
 def _keeps_state_in_variables(node: Node) -> bool:
     """Whether the node can be rebuilt without losing state, such as a raw sampler's position."""
     stateful = (inner for inner in node.walk() if inner.is_stateful and inner.type != "Assert")
     return all(any(value.dtype == tf.resource for value in inner.inputs) for inner in stateful)
-
-
-def _at_carried(node: Node, layouts: Sequence[Layout]) -> list[Layout]:
-    """The layouts of all the node's outputs, given those of the carried ones."""
-    by_index = dict(zip(node.carried, layouts, strict=True))
-    return [by_index.get(index, WHOLE) for index in range(len(node.outputs))]
 
 
 def _divided(layouts: Sequence[Layout], kinds: Any) -> Layout:

@@ -3,7 +3,7 @@
 By default each value is sent alone. The values in `Routes` are sent together, or not at all.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -32,22 +32,18 @@ def plan_routes(plan: Plan, frozen: Collection[Value], shares_statistics: bool) 
     before_shards = _needed_by_shards(plan, lambda value: _can_be_repeated(plan, value))
     statistics = {v for v in before_shards if shares_statistics and _is_small_sum(plan, v)}
     statistics = {v for v in statistics if v.dtype in (tf.float32, tf.float64)}
-    reads = _first_reads(plan.program)
-    early = [v for v in reads if v.dtype.is_floating and v.is_static and 0 < v.nbytes < LARGE_BYTES]
-    mirrored = {
-        v for v in reads if v.is_static and v.nbytes >= LARGE_BYTES and _handle(v) in frozen
-    }
+    reads = {value: handle for value, handle in _first_reads(plan.program) if value.is_static}
+    early = [value for value in reads if value.dtype.is_floating and 0 < value.nbytes < LARGE_BYTES]
+    mirrored = {value for value in reads if value.nbytes >= LARGE_BYTES and reads[value] in frozen}
     in_place = _made_in_place(plan, mirrored, early, statistics)
     sent = _needed_by_shards(plan, in_place.__contains__)
     if mirrored := mirrored & sent:
         # Each step now checks the mirrors anyway, so small variables are mirrored for free.
-        mirrored |= {value for value in early if value in sent and _handle(value) in frozen}
+        mirrored |= {value for value in early if value in sent and reads[value] in frozen}
     return Routes(
         mirrored=mirrored,
         early=[value for value in early if value in sent and value not in mirrored],
-        statistics=[
-            v for node in plan.program.nodes for v in node.outputs if v in statistics and v in sent
-        ],
+        statistics=[value for value in plan.layouts if value in statistics and value in sent],
         in_place=in_place & sent,
         late=_late_sums(plan),
     )
@@ -126,23 +122,16 @@ def _written_by(node: Node) -> list[Value]:
     return [value for value in node.inputs if writes and value.dtype == tf.resource]
 
 
-def _handle(read: Value) -> Value:
-    assert read.node is not None
-    return read.node.inputs[0]
-
-
-def _first_reads(program: Program) -> list[Value]:
-    """The reads that give what a variable held when the step began."""
-    inputs = set(program.inputs)
-    untouched, reads = set(inputs), []
+def _first_reads(program: Program) -> Iterator[tuple[Value, Value]]:
+    """The reads that give what a variable held when the step began, each with its handle."""
+    inputs, untouched = set(program.inputs), set(program.inputs)
     for node in program.nodes:
         if node.type == "ReadVariableOp" and node.inputs[0] in untouched and not node.is_checked:
-            reads.append(node.outputs[0])
+            yield node.outputs[0], node.inputs[0]
         written = _written_by(node)
         if not inputs.issuperset(written):
             break
         untouched.difference_update(written)
-    return reads
 
 
 def _needed_by_shards(plan: Plan, is_repeated: Callable[[Value], bool]) -> set[Value]:

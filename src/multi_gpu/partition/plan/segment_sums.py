@@ -6,7 +6,6 @@ TensorFlow would first concatenate their rows, which would bring them all to one
 import numpy as np
 import tensorflow as tf
 
-from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.values import Node, Program, Value
 from multi_gpu.partition.ir.work import heavy_work_and_its_sources
 
@@ -37,9 +36,7 @@ def _unjoined(node: Node) -> list[Node]:
         part.outputs = [result.like(node=part)]
         addends += part.outputs
     with tf.Graph().as_default():
-        op = tf.raw_ops.AddN(
-            inputs=[graphs.stand_in(result.source, result.shape)] * len(addends)
-        ).op
+        op = tf.raw_ops.AddN(inputs=[result.stand_in()] * len(addends)).op
     result.node = Node(op, node.name, addends, [result])
     return [*nodes, result.node]
 

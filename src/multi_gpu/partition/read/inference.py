@@ -59,11 +59,8 @@ def either_item(one: Value | None, other: Value | None) -> Value | None:
 
 def item_after_loop(start: Value, before: Value, after: Value) -> Value | None:
     """What is known about every item of a list that goes from `before` to `after` in a loop."""
-    item = (
-        after.node.inputs[1]
-        if after.node and is_only_change("PushBack", before, after)
-        else after.item
-    )
+    is_pushed = is_only_change("PushBack", before, after)
+    item = after.node.inputs[1] if after.node and is_pushed else after.item
     return either_item(start.item, item) if item and (start.item or is_empty(start)) else None
 
 
@@ -139,10 +136,8 @@ def _plain(value: Value) -> Any:
 def _infer_shapes(node: Node, scratch: tf.Graph) -> None:
     with scratch.as_default():
         operands = [
-            tf.constant(value.constant, value.dtype)
-            if is_small_constant(value)
-            else graphs.stand_in(value.source, value.shape)
-            for value in node.inputs
+            tf.constant(v.constant, v.dtype) if is_small_constant(v) else v.stand_in()
+            for v in node.inputs
         ]
         try:
             inferred = graphs.copy_op(node.op, operands, "inferred")

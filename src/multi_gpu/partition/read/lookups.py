@@ -7,7 +7,6 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
-from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.values import Node, Program, Value
 from multi_gpu.partition.read.folding import folded
 
@@ -52,11 +51,9 @@ def _choose_kept_tables(program: Program, frozen: Collection[Value]) -> None:
 def _written_out(node: Node, scratch: tf.Graph) -> list[Node]:
     handle, indices = node.inputs
     with scratch.as_default():
-        resource, rows = (graphs.stand_in(value.source, value.shape) for value in node.inputs)
-        table = tf.raw_ops.ReadVariableOp(resource=resource, dtype=node.attr("dtype"))
-        gather = tf.raw_ops.GatherV2(params=table, indices=rows, axis=0).op
+        table = tf.raw_ops.ReadVariableOp(resource=handle.stand_in(), dtype=node.attr("dtype"))
+        gather = tf.raw_ops.GatherV2(params=table, indices=indices.stand_in(), axis=0).op
     read = Node(table.op, f"{node.name}/table", [handle])
     read.outputs = [Value(table, table.shape, read)]
-    lookup = Node(gather, node.name, [*read.outputs, indices, folded(gather.inputs[2], 0)])
-    lookup.outputs = node.outputs
-    return [read, lookup]
+    operands = [*read.outputs, indices, folded(gather.inputs[2], 0)]
+    return [read, Node(gather, node.name, operands, node.outputs)]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.values import Value
 
 Call = tuple[tf.Operation, list[Value]]
@@ -22,7 +21,7 @@ def with_kept_axes(op: tf.Operation, inputs: list[Value], scratch: tf.Graph) -> 
     if source is None or source.type != "BroadcastGradientArgs" or not _is_only_reshaped(op):
         return op, inputs
     with scratch.as_default():
-        terms, axes = _stand_ins(inputs)
+        terms, axes = map(Value.stand_in, inputs)
         return tf.raw_ops.Sum(input=terms, axis=axes, keep_dims=True).op, inputs
 
 
@@ -54,12 +53,9 @@ def as_einsum(op: tf.Operation, inputs: list[Value], scratch: tf.Graph) -> Call:
     else:
         return op, inputs
     with scratch.as_default():
-        return tf.raw_ops.Einsum(inputs=_stand_ins(operands), equation=equation).op, operands
+        factors = [value.stand_in() for value in operands]
+        return tf.raw_ops.Einsum(inputs=factors, equation=equation).op, operands
 
 
 def _is_only_reshaped(op: tf.Operation) -> bool:
     return all(user.type == "Reshape" for user in op.outputs[0].consumers())
-
-
-def _stand_ins(values: list[Value]) -> list[tf.Tensor]:
-    return [graphs.stand_in(value.source, value.shape) for value in values]

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.values import RESERVATION, Node, Value
 from multi_gpu.partition.read.folding import folded
 
@@ -26,9 +25,8 @@ def draw_statelessly(
 ) -> tf.Tensor:
     """Draws what `op` would draw for these inputs if its stream stood at `key` and `counter`."""
     shape, *bounds = inputs
-    options = dict(zip(("minval", "maxval"), bounds, strict=False)) or {
-        "dtype": op.outputs[0].dtype
-    }
+    limits = dict(zip(("minval", "maxval"), bounds, strict=False))
+    options = limits or {"dtype": op.outputs[0].dtype}
     return STATELESS_VERSIONS[op.type](shape=shape, key=key, counter=counter, alg=PHILOX, **options)
 
 
@@ -38,9 +36,7 @@ def split_off_state(
     """Returns the node that reserves the range, the stateless op, and that op's inputs."""
     with scratch.as_default():
         place = [tf.raw_ops.Placeholder(dtype=tf.uint64, shape=[size]) for size in (1, 2)]
-        stateless = draw_statelessly(
-            op, [graphs.stand_in(v.source, v.shape) for v in inputs], *place
-        ).op
+        stateless = draw_statelessly(op, [value.stand_in() for value in inputs], *place).op
     reservation = Node(op, name, inputs[:1])
     reservation.type = RESERVATION
     reservation.outputs = [Value(tensor, tensor.shape, reservation) for tensor in place]

@@ -7,18 +7,9 @@ from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules import arithmetic, draws, lists, networks, segments, shapes, slices
 from multi_gpu.partition.rules.registry import RULES, SIZINGS, NotStaticError
 
-__all__ = [
-    "RULES",
-    "arithmetic",
-    "draws",
-    "learn_sizes",
-    "lists",
-    "networks",
-    "segments",
-    "shapes",
-    "slices",
-    "splits_of",
-]
+__all__ = ["RULES", "learn_sizes", "splits_of"]
+# Importing these modules registers their rules.
+__all__ += ["arithmetic", "draws", "lists", "networks", "segments", "shapes", "slices"]
 
 
 def splits_of(node: Node) -> list[Split]:

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from multi_gpu.partition.ir.layout import ITEMS, WHOLE, Need, Partial, Rows, Split
+from multi_gpu.partition.ir.layout import ITEMS, Partial, Rows, Split
 from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.ir.sizes import could_be_one
-from multi_gpu.partition.ir.values import Node, Value
+from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules.factors import (
     ONE,
     Factors,
@@ -44,14 +44,6 @@ declare({"*+->*": BROADCASTING}, broadcasts=True)
 declare({"*+->*": ON_EQUAL_SHAPES})
 
 
-def broadcast_need(value: Value, axis: int, rank: int) -> Need:
-    """How to take an operand that is broadcast to `rank` axes, if the result is split on `axis`."""
-    if value.is_opaque:
-        return Rows(axis)
-    own_axis = axis - (rank - value.rank)
-    return Rows(own_axis) if own_axis >= 0 and value.dims[own_axis] != 1 else WHOLE
-
-
 @rule("AddN ZerosLike")
 def _sum_or_zeros(node: Node) -> Iterator[Split]:
     if not node.outputs[0].is_opaque:
@@ -61,7 +53,7 @@ def _sum_or_zeros(node: Node) -> Iterator[Split]:
         return
     yield Split([ITEMS] * len(node.inputs), [ITEMS])
     for axis in axes_of(node.outputs[0]):
-        yield Split([broadcast_need(value, axis, 0) for value in node.inputs], [Rows(axis)])
+        yield Split([Rows(axis)] * len(node.inputs), [Rows(axis)])
 
 
 @rule("EnsureShape")

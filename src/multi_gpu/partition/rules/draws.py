@@ -6,7 +6,7 @@ through the stream. Other samplers have no rule, and so draw the whole batch onc
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast
 
@@ -15,9 +15,8 @@ import tensorflow as tf
 from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.layout import WHOLE, Need, Rows, Split
 from multi_gpu.partition.ir.shares import Share
-from multi_gpu.partition.ir.sizes import Size
 from multi_gpu.partition.ir.values import RESERVATION, Node
-from multi_gpu.partition.rules.registry import entries, integers, rule, sizing
+from multi_gpu.partition.rules.registry import integers, rule
 
 _COUNTER_BASED = "StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessRandomUniformIntV2"
 _PHILOX = (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)
@@ -81,8 +80,3 @@ def _draw_rows(
         samples = tf.slice(samples, shard.measure([surplus, 0]), shard.measure([own_lines, width]))
     own = tf.reshape(samples, shard.measure(padded))
     return [own if padded == shape else tf.slice(own, [0] * len(shape), shard.measure(shape))]
-
-
-@sizing(f"{_COUNTER_BASED} StatelessTruncatedNormalV2 RandomUniform RandomStandardNormal")
-def _drawn(node: Node) -> list[Sequence[Size | None]]:
-    return [entries(node.inputs[0])]

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from multi_gpu.partition.ir.layout import WHOLE, Layout, Need, Partial, Rows, Sizes, Split
 from multi_gpu.partition.ir.sizes import Open, Size, broadcast, could_be_one
 from multi_gpu.partition.ir.values import Node, Value
-from multi_gpu.partition.rules.registry import RULES, SIZINGS, entries
+from multi_gpu.partition.rules.registry import RULES, SIZINGS, Shapes, entries
 
 Term = Sequence[Hashable]
 ONE = "one"  # This is the factor of an axis that a reduction keeps with size 1.
@@ -122,7 +122,7 @@ def splits_from(described: Factors, node: Node) -> Iterator[Split]:
         yield Split(needs, list(filter(None, outputs)), has_one_size=True)
 
 
-def _shapes_from(described: Factors, node: Node) -> list[Sequence[Size | None]]:
+def _shapes_from(described: Factors, node: Node) -> Shapes:
     if described.shape_operand is not None:
         return [entries(node.inputs[described.shape_operand])]
     sizes = {

@@ -1,6 +1,6 @@
 """Convolutions, pooling, losses, images and cuDNN: ops that treat each row on its own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import tensorflow as tf
@@ -11,7 +11,7 @@ from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.ir.sizes import Open, Size, formula
 from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules.factors import Factors, declare, factors, parse
-from multi_gpu.partition.rules.registry import rule, sizing
+from multi_gpu.partition.rules.registry import Shapes, rule, sizing
 
 # Given no rows, the kernels of these ops fail, return a wrong shape or leave the result unset.
 _NEED_A_ROW = ("Conv", "DepthwiseConv", "MirrorPad", "MaxPool", "AvgPool")
@@ -39,6 +39,7 @@ declare({
     "*ABC->*ABC": "AdjustContrastv2",
 })  # fmt: skip
 declare({"*_,*_->*,*_": "SoftmaxCrossEntropyWithLogits"}, broadcasts=True)
+declare({"*___,*_->*___": "ImageProjectiveTransformV3"}, broadcasts=True)
 
 
 @factors("Conv")
@@ -55,11 +56,6 @@ def _diagonals(node: Node) -> Factors:
 def _bias(node: Node) -> Factors:
     axes = "bC*" if node.attr("data_format") == b"NCHW" else "*C"
     return parse(f"{axes},C->{axes}" if node.type == "BiasAdd" else f"{axes}->C", node)
-
-
-@factors("ImageProjectiveTransformV3")
-def _projective_transform(node: Node) -> Factors:
-    return parse("*___,*_->*___", node, broadcasts=True)
 
 
 @factors("ReverseSequence")
@@ -93,7 +89,7 @@ def _cudnn_rnn(node: Node) -> Iterator[Split]:
 
 
 @sizing(" ".join(WITH_SCRATCH))
-def _cudnn_shapes(node: Node) -> list[Sequence[Size | None]]:
+def _cudnn_shapes(node: Node) -> Shapes:
     steps, state = node.inputs[0].dims, node.inputs[1].dims
     return [steps if "Backprop" in node.type else (*steps[:2], None), state]
 

@@ -1,6 +1,8 @@
 """The tables of rules. A rule lists every way to run one kind of op shard by shard."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from multi_gpu.partition.ir.layout import Split
 from multi_gpu.partition.ir.sizes import Size
@@ -8,10 +10,11 @@ from multi_gpu.partition.ir.values import Node, Value
 
 Rule = Callable[[Node], Iterable[Split]]
 # A sizing gives the shapes of an op's outputs, as far as they are known. It may omit the last ones.
-Sizing = Callable[[Node], Sequence[Sequence[Size | None] | None]]
+Shapes = Sequence[Sequence[Size | None] | None]
+_Function = TypeVar("_Function")
 
 RULES: dict[str, Rule] = {}
-SIZINGS: dict[str, Sizing] = {}
+SIZINGS: dict[str, Callable[[Node], Shapes]] = {}
 
 # A tensor list does not state the rank of its elements, so rules offer splits on this many axes.
 _LIST_AXES = range(8)
@@ -21,20 +24,16 @@ class NotStaticError(Exception):
     """A rule needs an operand whose value is only known when the step runs."""
 
 
-def rule(op_types: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(op_types.split(), function))
+def _entered_in(table: dict[str, _Function], op_types: str) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        table.update(dict.fromkeys(op_types.split(), function))
         return function
 
     return register
 
 
-def sizing(op_types: str) -> Callable[[Sizing], Sizing]:
-    def register(function: Sizing) -> Sizing:
-        SIZINGS.update(dict.fromkeys(op_types.split(), function))
-        return function
-
-    return register
+rule = functools.partial(_entered_in, RULES)
+sizing = functools.partial(_entered_in, SIZINGS)
 
 
 def axes_of(value: Value) -> range:

@@ -9,11 +9,10 @@ import tensorflow as tf
 from multi_gpu.compat import graphs
 from multi_gpu.partition.ir.layout import SUM, WHOLE, Need, Rows, Sizes, Split
 from multi_gpu.partition.ir.shares import Share
-from multi_gpu.partition.ir.sizes import Size
 from multi_gpu.partition.ir.values import Node, Value
 from multi_gpu.partition.rules.bounds import Bounds, as_stored, bounds_of, mask_index_depth
 from multi_gpu.partition.rules.factors import Factors, factors, splits_from
-from multi_gpu.partition.rules.registry import axes_of, entries, named_axes, rule, sizing
+from multi_gpu.partition.rules.registry import Shapes, axes_of, entries, named_axes, rule, sizing
 
 
 @factors("GatherV2 GatherNd")
@@ -59,19 +58,19 @@ def _within_own_rows(node: Node, rows: Value, needs: Sequence[Need], at: int) ->
 
 
 @sizing("ResourceGather")
-def _looked_up(node: Node) -> list[Sequence[Size | None]]:
+def _looked_up(node: Node) -> Shapes:
     indices = node.inputs[1].dims
     return [[*indices, *[None] * (node.outputs[0].rank - len(indices))]]
 
 
 @sizing("ScatterNd UnsortedSegmentSum")
-def _scattered(node: Node) -> list[Sequence[Size | None]]:
+def _scattered(node: Node) -> Shapes:
     terms, ids, stated = node.inputs
     return [[*entries(stated), *(() if node.type == "ScatterNd" else terms.dims[ids.rank :])]]
 
 
 @sizing("TensorScatterAdd TensorScatterUpdate")
-def _updated(node: Node) -> list[Sequence[Size | None]]:
+def _updated(node: Node) -> Shapes:
     return [node.inputs[0].dims]
 
 
@@ -130,17 +129,17 @@ def _sorted_segment_sum(node: Node) -> Iterator[Split]:
 
 
 @sizing("Unique")
-def _unique_shapes(node: Node) -> list[Sequence[Size | None] | None]:
+def _unique_shapes(node: Node) -> Shapes:
     return [None, node.inputs[0].dims]
 
 
 @sizing("SparseFillEmptyRows")
-def _filled_rows_shapes(node: Node) -> list[Sequence[Size | None] | None]:
+def _filled_rows_shapes(node: Node) -> Shapes:
     return [None, node.outputs[0].dims[:1]]
 
 
 @sizing("SparseTensorDenseMatMul")
-def _sparse_product_shape(node: Node) -> list[Sequence[Size | None]]:
+def _sparse_product_shape(node: Node) -> Shapes:
     rows, columns = entries(node.inputs[2]), node.inputs[3].dims
     return [[rows[1 if node.attr("adjoint_a") else 0], columns[0 if node.attr("adjoint_b") else 1]]]
 

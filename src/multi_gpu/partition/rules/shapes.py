@@ -1,7 +1,7 @@
 """Ops that move elements about: each rule follows an axis from input to output."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -11,12 +11,16 @@ from multi_gpu.partition.ir.shares import Share
 from multi_gpu.partition.ir.sizes import Size, could_be_negative
 from multi_gpu.partition.ir.values import Node
 from multi_gpu.partition.rules.factors import Factors, along, declare, factors, splits_from
-from multi_gpu.partition.rules.registry import entries, named_axes, rule, sizing
-
-Shapes = list[Sequence[Size | None]]
+from multi_gpu.partition.rules.registry import Shapes, entries, named_axes, rule, sizing
 
 declare({"#->*": "Fill"})
 declare({"*,#->*": "BroadcastTo"}, broadcasts=True)
+
+
+@sizing("""RandomStandardNormal RandomUniform StatelessRandomNormalV2 StatelessRandomUniformIntV2
+    StatelessRandomUniformV2 StatelessTruncatedNormalV2 StridedSliceGrad""")
+def _stated_by_first_operand(node: Node) -> Shapes:
+    return [entries(node.inputs[0])]
 
 
 @sizing("Reshape")
@@ -103,16 +107,13 @@ def _padded(node: Node) -> Shapes:
 @sizing("Slice")
 def _sliced(node: Node) -> Shapes:
     source, starts, lengths = node.inputs
-    return [
-        [
-            size - start
-            if length == -1 and start is not None
-            else (None if length is None or could_be_negative(length) else length)
-            for size, start, length in zip(
-                source.dims, entries(starts), entries(lengths), strict=True
-            )
-        ]
-    ]
+    shape: list[Size | None] = []
+    for size, start, length in zip(source.dims, entries(starts), entries(lengths), strict=True):
+        if length == -1 and start is not None:
+            shape.append(size - start)
+        else:
+            shape.append(None if length is None or could_be_negative(length) else length)
+    return [shape]
 
 
 @factors("Pad PadV2 MirrorPad MirrorPadGrad Slice")

@@ -1,6 +1,6 @@
 """Strided slices, which is what indexing a tensor makes, and their gradients."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -8,7 +8,7 @@ import tensorflow as tf
 from multi_gpu.partition.ir.layout import WHOLE, Rows, Sizes, Split
 from multi_gpu.partition.ir.sizes import Open, Size, could_be_negative, formula
 from multi_gpu.partition.ir.values import Node, Value
-from multi_gpu.partition.rules.registry import entries, integers, rule, sizing
+from multi_gpu.partition.rules.registry import Shapes, entries, integers, rule, sizing
 
 _MOST_PAD_AXES = 6
 
@@ -52,13 +52,8 @@ def _axes_taken_whole(node: Node, full: Value, part: Value) -> Iterator[_Axis]:
             yield axis
 
 
-@sizing("StridedSliceGrad")
-def _gradient_shape(node: Node) -> list[Sequence[Size | None]]:
-    return [entries(node.inputs[0])]
-
-
 @sizing("StridedSlice")
-def _sliced(node: Node) -> list[Sequence[Size | None]]:
+def _sliced(node: Node) -> Shapes:
     full, shape = node.inputs[0], list[Size | None](node.outputs[0].shape)
     for axis in _kept_axes(node, full):
         size = full.dims[axis.old]

@@ -5,7 +5,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from multi_gpu.partition.ir.values import Contents, Node, Program, Value
+from multi_gpu.partition.ir.values import Contents, Node, Program, Value, static_part
 from multi_gpu.partition.ir.work import heavy_work_and_its_sources, is_heavy
 
 from .test_sizes import A, B, seeded
@@ -73,7 +73,7 @@ def test_bytes_are_estimated_without_a_batch(shape, dtype, nbytes):
 def test_a_list_knows_its_element_shape_only_if_all_elements_agree():
     filled = Contents(4, frozenset()).adding((A, 3))
     assert filled.adding((A, 3)).element == (A, 3)
-    assert filled.element_shape.as_list() == [None, 3]
+    assert static_part(filled.element).as_list() == [None, 3]
     assert filled.adding((B, 3)).element is None
     assert filled.either(filled._replace(length=5)) == filled._replace(length=None)
 
