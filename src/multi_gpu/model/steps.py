@@ -80,7 +80,7 @@ class Step:
             )
             with plain_calls():
                 return self._plain_step(batch)
-        self._mirrors.refresh(self._sharding, self._tracer.xla)
+        self._mirrors.refresh()
         function = self._graph_for(batch)
         if not self._sharding.rounds_as_if_open:
             return function(batch)

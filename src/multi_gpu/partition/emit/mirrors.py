@@ -55,7 +55,7 @@ class Mirrors:
                 mirrored.copies[device] = graphs.eager_variable(mirrored.sent, device)
         return _read(mirrored.copies[device].handle, dtype)
 
-    def refresh(self, *_: object) -> None:
+    def refresh(self) -> None:
         """Sends the variables that have been written. Call it before each step."""
         if not self._mirrored:
             return
