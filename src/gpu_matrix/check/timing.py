@@ -15,7 +15,8 @@ from gpu_matrix.replay.sides import Replay
 from gpu_matrix.slowdown import BETWEEN_PROCESSES, SIGNIFICANCE, Slowdown, estimate
 
 SLOWER_STEP = "The step is slower"
-_SHARE_OF_THE_CHECK = 0.15  # The processes must also end within the fifth that timing may add.
+# Timing may add a fifth to a check. Half of that is left for its processes to start and to end.
+_SHARE_OF_THE_CHECK = 0.1
 _MOST_SECONDS, _MOST_SECONDS_FOR_A_LIMIT = 10, 30
 _FEWEST_TURNS, _WANTED_TURNS, _TURNS_FOR_A_LIMIT = 3, 8, 32
 _TRIM = 0.25

@@ -70,6 +70,8 @@ class Problem:
 
     def _overrides(self) -> list[str]:
         """Where a package depends on a path or a URL, the wheel that was cached for it counts."""
+        if "--no-deps" in self.flags:  # Only such a problem has paths that are not yet cached.
+            return []
         cached = [line for line in self.lines if line.rest.startswith("@")]
         needs = (each for line in cached for each in wheels.dependencies(line.text))
         by_location = {each.name for each in needs if wheels.names_a_location(each)}

@@ -7,6 +7,8 @@ import pytest
 
 from gpu_matrix.environments import builds, pythons, resolving, sides
 from gpu_matrix.environments.indexes import Indexes
+from gpu_matrix.environments.requirements import Line
+from gpu_matrix.environments.solving import Problem
 from gpu_matrix.errors import InputError
 from tests.gpu_matrix.environments import packages
 
@@ -218,3 +220,9 @@ def test_both_sides_get_the_nearest_python_that_fits(user, monkeypatch):
 def test_yanked_and_early_releases_are_not_listed(user):
     assert list(map(str, resolving.releases("numpy", Indexes()))) == ["1.26.0", "2.1.0"]
     assert list(map(str, resolving.releases("keras", Indexes()))) == ["3.8.0", "3.9.0", "3.12.0"]
+
+
+def test_a_wheel_that_is_not_cached_can_be_looked_up_without_its_dependencies(user):
+    wheel = packages.wheel(user.folder, "remote", "1")
+    line = Line(f"remote @ {user.url}/{wheel.name}")
+    assert list(Problem([line], Indexes(), "3.11", flags=["--no-deps"]).solve()) == ["remote"]
