@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from math import inf
 
 from gpu_matrix.environments.backends.base import Backend, Job
 from gpu_matrix.environments.worker import Worker
@@ -11,7 +12,7 @@ from gpu_matrix.protocol import TIMED_FILE, Request, Timed
 from gpu_matrix.replay.sides import Replay, collect, start_sides, tell
 
 # A program that has loaded more than this before TensorFlow is not run four times at once.
-_MOST_BYTES_FOR_AN_EARLY_START = 1.5e9
+_MOST_EARLY_BYTES = 1.5e9
 
 
 class TimedRun:
@@ -31,10 +32,12 @@ class TimedRun:
         self._processes.close()
 
     def start_beside(self, watched: Replay) -> None:
-        """Call this whenever the run that is being compared has news."""
-        if all(
-            each and each.peak_bytes < _MOST_BYTES_FOR_AN_EARLY_START for each in watched.starts
-        ):
+        """Call this whenever the run that is being compared has news.
+
+        Its sides mostly wait for each other once they take steps, which leaves a core free.
+        """
+        sizes = (each.peak_bytes if each else inf for each in watched.starts)
+        if watched.progress and watched.progress.steps and max(sizes) < _MOST_EARLY_BYTES:
             self._start(watched.jobs)
 
     def run(

@@ -34,6 +34,7 @@ pytestmark = pytest.mark.fast
 FIXTURES = Path(__file__).with_name("fixtures")
 DENSE = differs("layer dense (Dense)")
 CUT_OFF = ends(Outcome.CUT_OFF)
+FIRST_STEP = Report(progress=Progress(1, "fit", "train.py:9", 1, 1, 8))
 
 
 @pytest.fixture
@@ -318,12 +319,14 @@ def test_the_timed_run_starts_during_the_comparison_unless_the_program_is_large(
     sides.follower = [
         Report(start=Start(3, loaded_bytes)),
         lambda _: seen.append(len(sides.started_for_timing)),
+        FIRST_STEP,
+        lambda _: seen.append(len(sides.started_for_timing)),
         call(),
         ends(),
     ]
     sides.step_seconds = take(1)
     assert "Time to the first step: 2.1 -> 3.1 s." in check().out
-    assert (seen, len(sides.started_for_timing)) == ([early_starts], 2)
+    assert (seen, len(sides.started_for_timing)) == ([0, early_starts], 2)
 
 
 def test_the_timed_run_gets_the_variables_with_which_the_program_started_again(check, sides):
@@ -331,7 +334,7 @@ def test_the_timed_run_gets_the_variables_with_which_the_program_started_again(c
         return ends() if "LATE" in job.variables else ends(Outcome.RESTART, variables={"LATE": "1"})
 
     start = Report(start=Start(1, 10**8))
-    sides.leader, sides.follower = [start, ends()], [start, call(), asks_for_a_variable]
+    sides.leader, sides.follower = [start, ends()], [start, FIRST_STEP, call(), asks_for_a_variable]
     sides.step_seconds = take(1)
     assert check().stored.timing
     given = [job.variables.get("LATE") for job, _ in sides.started_for_timing]
