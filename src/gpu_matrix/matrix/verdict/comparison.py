@@ -8,7 +8,7 @@ from statistics import median, quantiles
 
 from gpu_matrix.environments.status import Status
 from gpu_matrix.matrix.records import CellResult, Criteria, Summary
-from gpu_matrix.matrix.verdict.timing import slowdown
+from gpu_matrix.matrix.verdict.timing import slowdown, slowdown_by_the_clock
 from gpu_matrix.slowdown import SIGNIFICANCE, Slowdown
 from multi_gpu_rounding import METRIC_LAST_DIGITS
 
@@ -107,7 +107,7 @@ def _compare_cell(change: Change, before: Summary, after: Summary, tolerance: fl
             change.obstacles.append(
                 f"the hardware differs, so times cannot be compared ({hardware})"
             )
-        elif by_the_clock := slowdown(old, new):
+        elif by_the_clock := slowdown_by_the_clock(old, new):
             _compare_turns(
                 change, by_the_clock, slowdown(old, new, cpu=True) if new.simulated else None
             )

@@ -19,6 +19,7 @@ _QUIET_CORES = 1.5  # what the parallel reference keeps busy if nothing else wan
 # A load does not slow a step exactly as it slows a reference. This share of the references' drift
 # counts as error, and a larger one between two numbers of devices.
 _DRIFT_LEFT, _DRIFT_LEFT_BETWEEN_DEVICES = 0.05, 0.2
+_ERROR_FOR_FREED_CORES = 0.15
 
 
 def slowdown(
@@ -27,8 +28,7 @@ def slowdown(
     """Compare wall time, or with `cpu` processor time. Each cell needs at least two turns."""
     if min(len(before.turns), len(after.turns)) < 2:
         return None
-    quieter = max(before, after, key=lambda cell: _cores(cell.turns, "reference_"))
-    serial = _serial_share(quieter.turns) if quieter.simulated else 0
+    serial = _serial_share(before, after)
     (old, old_error), (new, new_error) = (
         _log_step_time(c.turns, cpu, serial) for c in (before, after)
     )
@@ -36,6 +36,18 @@ def slowdown(
     drift_left = serial * _DRIFT_LEFT * _drift(before, after, f"serial_{seconds}")
     drift_left += (1 - serial) * drift_share * _drift(before, after, f"reference_{seconds}")
     return Slowdown(new - old, hypot(old_error, new_error, BETWEEN_PROCESSES, drift_left))
+
+
+def slowdown_by_the_clock(before: CellResult, after: CellResult) -> Slowdown | None:
+    """On a crowded host, a step with many threads gets more of the cores than the reference does.
+
+    A later run on a freer host then looks slower than it is, so its error is widened.
+    """
+    if (measured := slowdown(before, after)) is None:
+        return None
+    freed = max(log(_cores(after.turns, "reference_") / _cores(before.turns, "reference_")), 0)
+    doubt = _ERROR_FOR_FREED_CORES * freed * (1 - _serial_share(before, after))
+    return measured._replace(error=hypot(measured.error, doubt))
 
 
 def speedup(plain: CellResult, cell: CellResult) -> tuple[float | None, tuple[float, float] | None]:
@@ -64,13 +76,16 @@ def _log_step_time(turns: Sequence[Turn], cpu: bool, serial_share: float) -> tup
     )
 
 
-def _serial_share(turns: Sequence[Turn]) -> float:
+def _serial_share(*cells: CellResult) -> float:
     """The share of a step's time in which it uses at most one core.
 
     Only a quiet host shows that. On a busy one, both references slow down alike anyway.
     """
-    step, one, every = (_cores(turns, work) for work in ("", "serial_", "reference_"))
-    return min(max((every - step) / (every - one), 0), 1) if every > _QUIET_CORES * one else 0
+    quieter = max(cells, key=lambda cell: _cores(cell.turns, "reference_"))
+    step, one, every = (_cores(quieter.turns, work) for work in ("", "serial_", "reference_"))
+    if not quieter.simulated or every <= _QUIET_CORES * one:
+        return 0
+    return min(max((every - step) / (every - one), 0), 1)
 
 
 def _drift(before: CellResult, after: CellResult, field: str) -> float:

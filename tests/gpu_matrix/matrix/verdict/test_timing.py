@@ -54,6 +54,13 @@ def test_a_change_of_load_is_no_slowdown_however_parallel_the_step(serial, befor
     assert not change.problems
 
 
+def test_a_step_that_got_more_of_a_crowded_host_than_its_reference_is_not_slower_later():
+    crowded = timed(load=4)
+    for turn in crowded.turns:
+        turn.seconds /= 1.3
+    assert not compare(summary([crowded]), summary([timed()]))[0].problems
+
+
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])
 def test_a_serial_step_that_waits_is_caught_though_the_load_changed(before, after):
     runs = timed(load=before, serial=1), timed(load=after, serial=1, wait=0.4)
