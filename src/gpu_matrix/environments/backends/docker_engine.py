@@ -1,4 +1,4 @@
-"""A container engine, reached through the docker SDK, whose errors it turns into ours."""
+"""The only module that imports the docker SDK. It turns the SDK's errors into ours."""
 
 import os
 import re
@@ -17,7 +17,12 @@ from urllib3.exceptions import HTTPError
 from gpu_matrix.environments.backends import podman_guard
 from gpu_matrix.environments.backends.base import Exit
 from gpu_matrix.environments.backends.container_spec import SHARED_LABEL, ContainerSpec
-from gpu_matrix.environments.backends.podman import Podman, is_podman, standard_sockets
+from gpu_matrix.environments.backends.podman import (
+    Podman,
+    PodmanRefusalError,
+    is_podman,
+    standard_sockets,
+)
 from gpu_matrix.environments.installers import NO_SPACE, build_error
 from gpu_matrix.errors import DiskFullError, EngineLostError, HostError
 
@@ -91,8 +96,8 @@ class Engine:
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except APIError as error:
-            reason = str(error.explanation or error)
+        except (APIError, PodmanRefusalError) as error:
+            reason = str(getattr(error, "explanation", None) or error)
             if NO_SPACE in reason.lower():
                 raise DiskFullError(f"{self.name}'s disk is full: {reason}") from error
             raise HostError(f"{self.name} refused: {reason}") from error

@@ -11,8 +11,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from docker.errors import APIError
-
 from gpu_matrix.environments.backends import cdi, podman_guard
 from gpu_matrix.environments.backends.container_spec import HOST_NETWORK, ContainerSpec
 
@@ -21,6 +19,10 @@ ROOTFUL_SOCKET = Path("/run/podman/podman.sock")
 _CREATE_SECONDS = 1800
 _GPU_SHARED_MEMORY_BYTES = 2**30
 _RLIMIT_INFINITY = 2**64 - 1
+
+
+class PodmanRefusalError(Exception):
+    """Podman answered with an error."""
 
 
 def standard_sockets() -> list[Path]:
@@ -54,9 +56,9 @@ class Podman:
         try:
             container = self._post("create", self._request(spec, devices, pins_memory)).json()["Id"]
             self._post(f"{container}/start")
-        except APIError as error:
+        except PodmanRefusalError as error:
             if devices and (fault := catalogue.fault(spec.gpu_ids, self.release)):
-                error.explanation = f"{error.explanation}; {fault.found}. {fault.remedy}"
+                raise PodmanRefusalError(f"{error}; {fault.found}. {fault.remedy}") from error
             raise
         return str(container)
 
@@ -64,7 +66,7 @@ class Podman:
         reply = self._api.post(f"{self._url}/containers/{path}", json=body, timeout=_CREATE_SECONDS)
         if not reply.ok:
             in_json = "json" in reply.headers.get("Content-Type", "")
-            raise APIError(path, reply, reply.json()["message"] if in_json else reply.text.strip())
+            raise PodmanRefusalError(reply.json()["message"] if in_json else reply.text.strip())
         return reply
 
     def _request(
