@@ -17,7 +17,7 @@ class Ballast(keras.layers.Layer):
     def call(self, x):
         matrix = np.random.RandomState(0).normal(0, 1 / 16, (256, 256)).astype("float32")
         y = tf.stop_gradient(x)
-        for _ in range(36 if FAULT == "work" else 24):
+        for _ in range(31 if FAULT == "work" else 24):
             y = tf.tanh(y @ matrix)
         return x + tf.stop_gradient(tf.nn.relu(y - 2))
 
@@ -28,7 +28,7 @@ class Batches(keras.utils.PyDataset):
 
     def __getitem__(self, index):
         if BOUND_BY == "pipeline":
-            end = time.thread_time() + (0.051 if FAULT == "pipeline" else 0.04)
+            end = time.thread_time() + (0.05 if FAULT == "pipeline" else 0.04)
             while time.thread_time() < end:
                 np.sort(np.arange(10_000) % 97)
         x = np.random.RandomState(index).normal(size=(512, 16)).astype("float32")

@@ -124,7 +124,6 @@ def test_looking_for_writes_moves_no_data_and_gives_the_host_no_result(all_devic
         assert sharing_check(pairs)()
     kinds = {node.op for f in functions for graph in f.partition_graphs for node in graph.node}
     assert kinds - {"NoOp"} == {"_Arg", "ReadVariableOp", "_ScopedAllocatorConcat"}
-    assert kinds - {"NoOp"} == {"_Arg", "ReadVariableOp", "_ScopedAllocatorConcat"}
 
 
 def test_a_frozen_mask_of_bools_is_mirrored_too(all_devices):
